@@ -1,0 +1,1 @@
+"""A trainer for DFlash speculative-decoding drafters: target threads feed drafter threads in one process."""

@@ -1,0 +1,216 @@
+"""The drafter's shape, and its form in a published ``config.json``."""
+
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dflash_train.config import LayerType, ShapeConfig, checked
+from dflash_train.errors import UserError
+
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "num_target_layers",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterConfig:
+    """Fields are named as in ``config.json``."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    block_size: int
+    layer_types: tuple[LayerType, ...]
+    #: Counts the query itself. None unless some layer slides.
+    sliding_window: int | None = None
+    mask_token_id: int
+    #: Target layers whose output is tapped, counted from 0.
+    target_layer_ids: tuple[int, ...]
+    #: The depth of the target, not the number of taps.
+    num_target_layers: int
+    rope_theta: float
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 40960
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    pad_token_id: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in _SIZES:
+            if getattr(self, name) < 1:
+                raise UserError(f"the drafter's {name} must be at least 1, not {getattr(self, name)}")
+        if self.block_size < 2:
+            raise UserError(f"the drafter's block_size must be at least 2, not {self.block_size}")
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise UserError(
+                f"drafter.attention_heads ({self.num_attention_heads}) must be a multiple of "
+                f"drafter.key_value_heads ({self.num_key_value_heads})"
+            )
+        if self.head_dim % 2:
+            raise UserError(f"drafter.head_dim must be even, not {self.head_dim}")
+        if not 0 <= self.mask_token_id < self.vocab_size:
+            raise UserError(
+                f"drafter.mask_token_id ({self.mask_token_id}) is outside the target's "
+                f"{self.vocab_size} embedding rows"
+            )
+        if "sliding_attention" in self.layer_types and not self.sliding_window:
+            raise UserError("the drafter has sliding layers but no sliding_window")
+        # What transformers reports for the last layer has passed the final norm, so that loaders would
+        # disagree on what the drafter is fed.
+        if not self.target_layer_ids or not all(
+            0 <= layer < self.num_target_layers - 1 for layer in self.target_layer_ids
+        ):
+            raise UserError(
+                f"drafter.target_layer_ids must lie in 0..{self.num_target_layers - 2} (the target has "
+                f"{self.num_target_layers} layers and its last is never tapped), not {list(self.target_layer_ids)}"
+            )
+
+    @property
+    def num_hidden_layers(self) -> int:
+        return len(self.layer_types)
+
+    @property
+    def tapped_size(self) -> int:
+        """The width of the tapped states once they are joined."""
+        return len(self.target_layer_ids) * self.hidden_size
+
+    def window(self, layer_type: LayerType) -> int | None:
+        return self.sliding_window if layer_type == "sliding_attention" else None
+
+    def check_fits(self, target: Any) -> None:
+        """Refuse a target, given by its text config, that this drafter was not made for."""
+        for name, ours, theirs in (
+            ("hidden size", self.hidden_size, target.hidden_size),
+            ("vocabulary", self.vocab_size, target.vocab_size),
+            ("number of layers", self.num_target_layers, target.num_hidden_layers),
+        ):
+            if ours != theirs:
+                raise UserError(f"the drafter was made for a target whose {name} is {ours}, not {theirs}")
+
+    def to_published(self, dtype: str) -> dict[str, Any]:
+        """The fields that the authors' loader, vLLM and SGLang read; some go in two places."""
+        return {
+            "architectures": ["DFlashDraftModel"],
+            "model_type": "qwen3",
+            **{name: getattr(self, name) for name in _SIZES},
+            "block_size": self.block_size,
+            "dflash_config": {
+                "block_size": self.block_size,
+                "mask_token_id": self.mask_token_id,
+                "target_layer_ids": list(self.target_layer_ids),
+            },
+            "num_hidden_layers": self.num_hidden_layers,
+            "layer_types": list(self.layer_types),
+            "use_sliding_window": self.sliding_window is not None,
+            "sliding_window": self.sliding_window,
+            "max_window_layers": self.num_hidden_layers,
+            "rope_theta": self.rope_theta,
+            "rope_parameters": {"rope_type": "default", "rope_theta": self.rope_theta},
+            "max_position_embeddings": self.max_position_embeddings,
+            "hidden_act": "silu",
+            "rms_norm_eps": self.rms_norm_eps,
+            "attention_bias": False,
+            "attention_dropout": 0.0,
+            "tie_word_embeddings": False,
+            "initializer_range": 0.02,
+            "dtype": dtype,
+            "bos_token_id": self.bos_token_id,
+            "eos_token_id": self.eos_token_id,
+            "pad_token_id": self.pad_token_id,
+        }
+
+    @classmethod
+    def from_published(cls, published: Mapping[str, Any]) -> "DrafterConfig":
+        if not isinstance(published.get("dflash_config"), Mapping):
+            raise UserError("it has no dflash_config, so it is not a DFlash drafter")
+        rope = published.get("rope_scaling") or published.get("rope_parameters") or {}
+        found = {**published, **rope, **published["dflash_config"]}
+        for name, supported in (("hidden_act", "silu"), ("attention_bias", False), ("rope_type", "default")):
+            if found.get(name, supported) != supported:
+                raise UserError(f"{name} is {found[name]!r}; only {supported!r} is supported")
+        layers = checked("num_hidden_layers", found.get("num_hidden_layers"), int)
+        found["layer_types"] = found.get("layer_types") or ["full_attention"] * layers
+        if "sliding_attention" not in found["layer_types"]:
+            found["sliding_window"] = None
+        if "target_layer_ids" not in found:
+            depth = checked("num_target_layers", found.get("num_target_layers"), int)
+            found["target_layer_ids"] = default_taps(layers, depth)
+        found["eos_token_id"] = _first(found.get("eos_token_id"))
+        hints = typing.get_type_hints(cls)
+        return cls(
+            **{name: checked(name, found.get(name, getattr(cls, name, None)), hints[name]) for name in hints}
+        )
+
+    @classmethod
+    def for_target(cls, shape: ShapeConfig, target: Any, tokenizer: Any) -> "DrafterConfig":
+        """Fill in what `shape` leaves open, from the target's text config and its tokenizer (or None).
+
+        Only widths carry over from the target. Its head layout, layer types and rotary scheme may be
+        ones that the drafter's loaders do not implement.
+        """
+        hidden = target.hidden_size
+        head_dim = shape.head_dim or (128 if hidden >= 1024 else 64 if hidden >= 128 else 16)
+        heads = shape.attention_heads or max(1, min(32, hidden // head_dim))
+        layer_types = shape.layer_types or ("full_attention",) * shape.layers
+        mask_token_id = shape.mask_token_id
+        return cls(
+            hidden_size=hidden,
+            intermediate_size=shape.intermediate_size
+            or getattr(target, "intermediate_size", None)
+            or 3 * hidden,
+            num_attention_heads=heads,
+            num_key_value_heads=shape.key_value_heads
+            or heads // next(n for n in (4, 3, 2, 1) if heads % n == 0),
+            head_dim=head_dim,
+            vocab_size=target.vocab_size,
+            block_size=shape.block_size,
+            layer_types=layer_types,
+            sliding_window=shape.sliding_window if "sliding_attention" in layer_types else None,
+            mask_token_id=_spare_token(tokenizer, target.vocab_size)
+            if mask_token_id is None
+            else mask_token_id,
+            target_layer_ids=shape.target_layer_ids or default_taps(shape.layers, target.num_hidden_layers),
+            num_target_layers=target.num_hidden_layers,
+            rope_theta=shape.rope_theta or 1e6,
+            max_position_embeddings=getattr(target, "max_position_embeddings", cls.max_position_embeddings),
+            bos_token_id=getattr(target, "bos_token_id", None),
+            eos_token_id=_first(getattr(target, "eos_token_id", None)),
+            pad_token_id=getattr(target, "pad_token_id", None),
+        )
+
+
+def default_taps(count: int, depth: int) -> tuple[int, ...]:
+    """`count` layers spread evenly from the second of `depth` to the third from last."""
+    if depth < 4:  # Too shallow for the published rule.
+        return tuple(range(max(1, depth - 1)))
+    if count == 1:
+        return (depth // 2,)
+    return tuple(round(1 + index * (depth - 4) / (count - 1)) for index in range(count))
+
+
+def _first(ids: Any) -> Any:
+    return next(iter(ids), None) if isinstance(ids, list | tuple) else ids
+
+
+def _spare_token(tokenizer: Any, vocab_size: int) -> int:
+    """An embedding row to stand for the mask: one that text does not use, if there is any."""
+    if tokenizer is None:
+        return vocab_size - 1
+    if tokenizer.mask_token_id is not None:
+        return int(tokenizer.mask_token_id)
+    if len(tokenizer) < vocab_size:
+        return len(tokenizer)
+    for token in (tokenizer.unk_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id):
+        if token is not None:
+            return int(token)
+    raise UserError("the target has no spare or special token to use as the mask; set drafter.mask_token_id")

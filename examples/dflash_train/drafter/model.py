@@ -1,0 +1,203 @@
+"""The DFlash drafter: a few Qwen3-style layers that fill a block of mask tokens in one pass.
+
+What is unusual about it:
+
+- Queries come from the blocks alone. Keys and values come from the context (the target's tapped states,
+  projected once and the same for every layer) followed by the blocks.
+- Slot k of a block predicts the token at its own position: there is no next-token shift.
+- It has no embedding and no head; both are the target's.
+- The k/v and gate/up matrices are stored joined. `to_published` and `from_published` convert.
+
+There is no batch axis: documents are packed into one row and kept apart by the mask. Shapes are written
+with S context tokens, Q block slots, B slots a block, H hidden size, T taps and D head size.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dflash_train.drafter.attention import Mask, attend
+from dflash_train.drafter.config import DrafterConfig
+
+KeysValues = tuple[Tensor, Tensor]  # each [tokens, key-value heads, D]
+
+
+def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = states.float()
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(states.dtype)
+
+
+def rotary_table(config: DrafterConfig, positions: Tensor) -> Tensor:
+    """Cosines and signed sines at `positions`: [tokens, 2, D] in float32."""
+    exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
+    angles = positions[:, None] * (1.0 / config.rope_theta**exponents)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos, -sin, sin], dim=1).view(-1, 2, config.head_dim)
+
+
+def _rotate(heads: Tensor, table: Tensor) -> Tensor:
+    # A flip swaps the halves by indexing alone, so that it fuses with the norm before it.
+    swapped = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    return (heads * table[:, None, 0] + swapped * table[:, None, 1]).to(heads.dtype)
+
+
+def _parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, device="meta"))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        hidden, self.head_dim, self.eps = config.hidden_size, config.head_dim, config.rms_norm_eps
+        self.input_layernorm = _parameter(hidden)
+        self.q_proj = _parameter(config.num_attention_heads * self.head_dim, hidden)
+        self.kv_proj = _parameter(2 * config.num_key_value_heads * self.head_dim, hidden)
+        self.q_norm = _parameter(self.head_dim)
+        self.k_norm = _parameter(self.head_dim)
+        self.o_proj = _parameter(hidden, config.num_attention_heads * self.head_dim)
+        self.post_attention_layernorm = _parameter(hidden)
+        self.gate_up_proj = _parameter(2 * config.intermediate_size, hidden)
+        self.down_proj = _parameter(hidden, config.intermediate_size)
+
+    def forward(self, hidden: Tensor, context: Tensor, rotary: Tensor, mask: Mask) -> Tensor:
+        """Blocks [Q, H] attend to `context` [S, H] and to themselves. `rotary` covers all S + Q."""
+        normed = rms_norm(hidden, self.input_layernorm, self.eps)
+        keys_values = self.keys_values(torch.cat([context, normed]), rotary)
+        return self._attend_and_mix(hidden, normed, rotary[context.shape[0] :], keys_values, mask)
+
+    def decode(self, hidden: Tensor, context: KeysValues, rotary: Tensor, mask: Tensor | None) -> Tensor:
+        """As `forward`, for a context whose keys and values are known. `rotary` covers the block."""
+        normed = rms_norm(hidden, self.input_layernorm, self.eps)
+        keys, values = self.keys_values(normed, rotary)
+        keys_values = torch.cat([context[0], keys]), torch.cat([context[1], values])
+        return self._attend_and_mix(hidden, normed, rotary, keys_values, mask)
+
+    def keys_values(self, states: Tensor, rotary: Tensor) -> KeysValues:
+        keys, values = F.linear(states, self.kv_proj).unflatten(-1, (2, -1, self.head_dim)).unbind(1)
+        return _rotate(rms_norm(keys, self.k_norm, self.eps), rotary), values.contiguous()
+
+    def _attend_and_mix(
+        self, hidden: Tensor, normed: Tensor, rotary: Tensor, keys_values: KeysValues, mask: Mask | None
+    ) -> Tensor:
+        queries = F.linear(normed, self.q_proj).unflatten(-1, (-1, self.head_dim))
+        queries = _rotate(rms_norm(queries, self.q_norm, self.eps), rotary)
+        hidden = hidden + F.linear(attend(queries, *keys_values, mask).flatten(1), self.o_proj)
+        normed = rms_norm(hidden, self.post_attention_layernorm, self.eps)
+        gate, up = F.linear(normed, self.gate_up_proj).chunk(2, dim=-1)
+        return hidden + F.linear(F.silu(gate) * up, self.down_proj)
+
+
+def normed_projection(tapped: Tensor, fc: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return rms_norm(F.linear(tapped, fc), weight, eps)
+
+
+class Drafter(nn.Module):
+    """A drafter over `weights`, which are not copied: two drafters can share them, each with its own `.grad`."""
+
+    def __init__(self, config: DrafterConfig, weights: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.fc = _parameter(config.hidden_size, config.tapped_size)
+        self.hidden_norm = _parameter(config.hidden_size)
+        self.norm = _parameter(config.hidden_size)
+        self.layers = nn.ModuleList(Layer(config) for _ in config.layer_types)
+        if weights is not None:
+            self.load_state_dict({name: weight.detach() for name, weight in weights.items()}, assign=True)
+
+    def forward(
+        self,
+        tapped: Tensor,
+        blocks: Tensor,
+        positions: Tensor,
+        masks: Mapping[str, Mask],
+        run: Callable[..., Tensor] = lambda part, *arguments: part(*arguments),
+    ) -> Tensor:
+        """The final hidden states [Q, H] of embedded `blocks` [Q, H], given `tapped` states [S, T*H].
+
+        `positions` [S + Q] are each token's place in its document, and `masks` has one entry a layer type.
+        Each part goes through `run`, which lets the trainer compile one layer and use it for all.
+        """
+        eps = self.config.rms_norm_eps
+        context = run(normed_projection, tapped, self.fc, self.hidden_norm, eps)
+        rotary = rotary_table(self.config, positions)
+        hidden = blocks
+        for layer, layer_type in zip(self.layers, self.config.layer_types, strict=True):
+            hidden = run(Layer.forward, layer, hidden, context, rotary, masks[layer_type])
+        return run(rms_norm, hidden, self.norm, eps)
+
+    def project_context(self, tapped: Tensor, start: int = 0) -> list[KeysValues]:
+        """For decoding: each layer's keys and values of `tapped` [n, T*H], at positions `start` onwards."""
+        context = normed_projection(tapped, self.fc, self.hidden_norm, self.config.rms_norm_eps)
+        rotary = rotary_table(self.config, torch.arange(start, start + len(tapped), device=tapped.device))
+        return [layer.keys_values(context, rotary) for layer in self.layers]  # type: ignore[operator]
+
+    def draft(self, block: Tensor, context: Sequence[KeysValues]) -> Tensor:
+        """For decoding: the final hidden states [B, H] of one embedded `block` [B, H].
+
+        `context` holds, for each layer, the keys and values of every position before the anchor.
+        """
+        anchor = len(context[0][0])
+        positions = torch.arange(anchor + len(block), device=block.device)
+        rotary = rotary_table(self.config, positions[anchor:])
+        hidden = block
+        for layer, layer_type, (keys, values) in zip(
+            self.layers, self.config.layer_types, context, strict=True
+        ):
+            first, mask = 0, None
+            if (window := self.config.window(layer_type)) is not None:
+                first = max(0, anchor - window + 1)
+                distance = positions[anchor:, None] - positions[first:]
+                mask = (distance >= 0) & ((distance < window) | (positions[first:] >= anchor))
+            hidden = layer.decode(hidden, (keys[first:], values[first:]), rotary, mask)  # type: ignore[operator]
+        return rms_norm(hidden, self.norm, self.config.rms_norm_eps)
+
+
+def weight_shapes(config: DrafterConfig) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in Drafter(config).named_parameters()}
+
+
+def initial_weights(
+    config: DrafterConfig, seed: int, device: torch.device | str = "cpu"
+) -> dict[str, Tensor]:
+    """Float32 weights of an untrained drafter, drawn from a generator of their own."""
+    generator = torch.Generator(device).manual_seed(seed)
+    return {
+        name: torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)
+        if len(shape) == 2
+        else torch.ones(shape, device=device)
+        for name, shape in weight_shapes(config).items()
+    }
+
+
+_PUBLISHED_PARTS = {
+    "q_proj": ["self_attn.q_proj"],
+    "kv_proj": ["self_attn.k_proj", "self_attn.v_proj"],
+    "o_proj": ["self_attn.o_proj"],
+    "q_norm": ["self_attn.q_norm"],
+    "k_norm": ["self_attn.k_norm"],
+    "gate_up_proj": ["mlp.gate_proj", "mlp.up_proj"],
+    "down_proj": ["mlp.down_proj"],
+}
+
+
+def _published_names(name: str) -> list[str]:
+    prefix, dot, last = name.rpartition(".")
+    return [f"{prefix}{dot}{part}.weight" for part in _PUBLISHED_PARTS.get(last, [last])]
+
+
+def to_published(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Views of `weights` (or of their gradients) under the published tensor names."""
+    published: dict[str, Tensor] = {}
+    for name, weight in weights.items():
+        names = _published_names(name)
+        published.update(zip(names, weight.detach().chunk(len(names)), strict=True))
+    return published
+
+
+def from_published(config: DrafterConfig, published: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: torch.cat([published[part] for part in _published_names(name)])
+        for name in weight_shapes(config)
+    }

@@ -1,0 +1,1 @@
+"""The frozen target: loading it, and tapping its hidden states."""
