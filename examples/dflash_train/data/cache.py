@@ -1,0 +1,194 @@
+"""Tokenised data on disk: written once, by one process, and then read in place.
+
+An entry is a folder named by a digest of everything that decides its contents:
+
+    tokens.bin   every sample's tokens end to end, as `dataset.pack` gives them
+    index.bin    for each sample its length and its anchor candidates (little-endian uint32)
+    meta.json    the format's version, the report and the fingerprint
+
+It is built under another name and renamed, so an entry that exists is whole.
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+import struct
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+import numpy as np
+
+from dflash_train.data.dataset import PACKED, Ints, Report, TokenDataset, count_candidates, pack
+from dflash_train.data.readers import Files, find_files
+from dflash_train.data.records import Tokens
+from dflash_train.data.templating import tokenizer_digest
+from dflash_train.data.tokenizing import tokenize_files
+from dflash_train.errors import UserError
+
+FORMAT_VERSION = 1  # Raise it when the layout changes, or the samples that given files lead to.
+_LOCK_TIMEOUT_HOURS = 12
+_PROGRESS_EVERY = 1000
+
+
+def default_cache_dir() -> Path:
+    if chosen := os.environ.get("DFLASH_TRAIN_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dflash_train"
+
+
+def prepare(
+    files: Files,
+    tokenizer: Any,
+    *,
+    max_length: int,
+    vocab_size: int,
+    cache_dir: str | os.PathLike[str] | None = None,
+    skip_bad_records: bool = False,
+    template_args: Mapping[str, Any] | None = None,
+    progress: Callable[[str], object] = lambda status: None,
+) -> TokenDataset:
+    """Tokenises `files`, or opens the result of having done so. Show the user its `report.notes()`.
+
+    Of several processes that ask for the same data, one does the work and the others wait for it.
+
+    Args:
+        files: Data files, or folders of them.
+        tokenizer: The target's tokenizer. May be None if every record has ready-made ids.
+        max_length: Samples are cut to this many tokens, on the right.
+        vocab_size: Rows of the target's embedding.
+        cache_dir: By default $DFLASH_TRAIN_CACHE, or else dflash_train in the user's cache folder.
+        skip_bad_records: Count bad records in the report instead of raising.
+        template_args: Variables for the chat template, such as `{"enable_thinking": False}`.
+        progress: Called now and then with a line of status, unless the data is cached already.
+
+    Raises:
+        UserError: A file or record is bad, no sample is usable, or the cache cannot be written.
+    """
+    paths = find_files(files)
+    settings: dict[str, Any] = {
+        "max_length": max_length,
+        "vocab_size": vocab_size,
+        "skip_bad_records": skip_bad_records,
+        "template_args": dict(template_args or {}),
+    }
+    identity = [FORMAT_VERSION, [_stamp(path) for path in paths], tokenizer_digest(tokenizer), settings]
+    key = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32]
+    root = Path(cache_dir or default_cache_dir()).expanduser()
+    entry, partial = root / key, root / f"{key}.partial"
+    if (dataset := _open(entry)) is not None:
+        return dataset
+
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(root / f"{key}.lock", timeout=_LOCK_TIMEOUT_HOURS * 3600)
+        progress("Waiting for the data cache")
+        with lock:
+            if (dataset := _open(entry)) is not None:
+                return dataset
+            for leftover in (partial, entry):  # From a killed process, or damaged since.
+                shutil.rmtree(leftover, ignore_errors=True)
+            try:
+                report = Report()
+                samples = tokenize_files(paths, tokenizer, report, **settings)
+                _write(partial, samples, report, vocab_size, progress)
+                partial.rename(entry)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            return _load(entry)
+    except filelock.Timeout:
+        raise UserError(
+            f"another process has been preparing {entry} for {_LOCK_TIMEOUT_HOURS} hours"
+        ) from None
+    except OSError as error:
+        raise UserError(
+            f"cannot write the data cache in {root} ({error.strerror or error}); "
+            "set DFLASH_TRAIN_CACHE to another folder"
+        ) from error
+
+
+def _stamp(path: Path) -> list[Any]:
+    """Stands for a file's contents, which may be too large to hash at every start.
+
+    The change time catches tools that put the modification time back.
+    """
+    status = path.stat()
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _write(
+    folder: Path,
+    samples: Iterable[Tokens],
+    report: Report,
+    vocab_size: int,
+    progress: Callable[[str], object],
+) -> None:
+    folder.mkdir()
+    digest = hashlib.sha256()
+    progress("Tokenising")
+    with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
+        for ids, mask in samples:
+            if (largest := ids.max()) >= vocab_size:
+                raise UserError(
+                    f"the tokenizer gives id {largest}, but the target has only {vocab_size} embeddings"
+                )
+            packed, row = pack(ids, mask).tobytes(), struct.pack("<II", len(ids), count_candidates(mask))
+            tokens.write(packed)
+            index.write(row)
+            digest.update(row + packed)
+            if report.samples % _PROGRESS_EVERY == 0:
+                progress(f"Tokenising: {report.samples:,} samples")
+        _sync(tokens)
+        _sync(index)
+    if not report.samples:
+        raise UserError("\n".join(["the data has no usable sample.", *report.notes()]))
+    meta = {
+        "version": FORMAT_VERSION,
+        "fingerprint": digest.hexdigest(),
+        "report": dataclasses.asdict(report),
+    }
+    with (folder / "meta.json").open("w") as file:
+        json.dump(meta, file, indent=2)
+        _sync(file)
+
+
+def _sync(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _open(entry: Path) -> TokenDataset | None:
+    """The entry's samples, or None if it is missing or damaged."""
+    try:
+        return _load(entry)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _load(entry: Path) -> TokenDataset:
+    meta = json.loads((entry / "meta.json").read_bytes())
+    report = Report(**meta["report"])
+    lengths, candidates = np.fromfile(entry / "index.bin", dtype="<u4").reshape(report.samples, 2).T
+    stored = (entry / "tokens.bin").stat().st_size / PACKED.itemsize
+    if meta["version"] != FORMAT_VERSION or not stored == report.tokens == lengths.sum(dtype=np.int64):
+        raise ValueError(f"{entry} does not match its meta.json")
+    read = _TokenFile(entry / "tokens.bin")
+    return TokenDataset(
+        read, lengths=lengths, candidates=candidates, report=report, fingerprint=meta["fingerprint"]
+    )
+
+
+class _TokenFile:
+    """Reads by position. With a memory map, resident memory would grow with every sample visited."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __call__(self, start: int, stop: int) -> Ints:
+        data = os.pread(self._descriptor, (stop - start) * PACKED.itemsize, start * PACKED.itemsize)
+        return np.frombuffer(data, dtype=PACKED, count=stop - start)
