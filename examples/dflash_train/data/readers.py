@@ -78,8 +78,10 @@ def read_entries(path: Path) -> Iterator[Entry]:
                     raise UserError(f"{path}: this is a {kind} file; unpack it, or compress it with gzip")
             if magic.startswith(b"PAR1"):
                 yield from _read_parquet(path)
+            elif magic.startswith(b"\x1f\x8b"):
+                yield from _read_text(path, gzip.GzipFile(fileobj=file))
             else:
-                yield from _read_text(path, gzip.open(file) if magic.startswith(b"\x1f\x8b") else file)
+                yield from _read_text(path, file)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"{path}: the gzip stream is damaged or cut short ({error})") from error
     except UnicodeError as error:
@@ -140,8 +142,8 @@ def _json_fault(error: Exception) -> str:
 class _Document:
     """Records that may span lines: the items of a JSON array, or indented objects one after another.
 
-    Streaming parsers such as ijson know neither a record's line nor its size, so this slides a window over the
-    text and lets the standard decoder take one record at a time.
+    Streaming parsers such as ijson know neither a record's line nor its size, so this slides a window over
+    the text and lets the standard decoder take one record at a time.
     """
 
     def __init__(self, path: Path, text: IO[str]) -> None:

@@ -1,13 +1,12 @@
 """Conversations as the target sees them: its chat template, its tokens, and which of them it wrote.
 
-An answer is found by rendering the conversation twice, up to the prompt for that answer and up to the answer's
+An answer is found by rendering the conversation twice, up to the prompt for that answer and up to its
 end. The difference is what the target generates when it is served. That needs no `{% generation %}` tags and
 no table of headers, and text that imitates a header cannot fool it.
 """
 
 import hashlib
 import json
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -89,7 +88,7 @@ class ChatFormat:
     def render(self, conversation: Conversation, max_length: int) -> list[Rendered]:
         """The conversation up to its last answer: one text, or several if the template rewrites history.
 
-        Thinking templates drop an answer's reasoning once another question follows. A new text starts wherever
+        Thinking templates drop an answer's reasoning once another question follows. A new text starts where
         that happens, so each answer is trained once, behind exactly the context it has when served.
         """
         messages, tools = conversation
@@ -137,7 +136,8 @@ class ChatFormat:
         # The prompt is no guide (it may open a reasoning block that this answer lacks), so see where the
         # text parts from that of another answer.
         other = self._render([*history, _PLACEHOLDER_ANSWER], tools)
-        return text, len(os.path.commonprefix([text, other])), end
+        pairs = enumerate(zip(text, other, strict=False))
+        return text, next((index for index, (ours, theirs) in pairs if ours != theirs), end), end
 
     def _ids(self, text: str) -> list[int]:
         return list(self._core.encode(text, add_special_tokens=False).ids)

@@ -1,0 +1,159 @@
+"""``dflash-train eval``: speculative decoding with a run's exported drafter."""
+
+import argparse
+import dataclasses
+import json
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dflash_train.commands import options
+from dflash_train.config import RunConfig
+from dflash_train.errors import UserError
+from dflash_train.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from dflash_train.decoding.evaluation import Evaluation, Prompt
+
+# Prompts, and new tokens for each: a minute or so for a target that suits the device.
+_DEFAULT_SIZES = {"cpu": (8, 64), "cuda": (16, 256)}
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "measure a drafter's acceptance length and speed-up by decoding with it"
+    parser = subparsers.add_parser("eval", help=summary, description=summary)
+    parser.add_argument(
+        "--run", dest="folder", required=True, type=Path, metavar="DIR", help="the output folder of `train`"
+    )
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="prompts, with or without answers (default: the run's held-out samples)",
+    )
+    parser.add_argument(
+        "--max-prompts",
+        type=options.at_least(1),
+        metavar="N",
+        help="use the first N prompts (default: {} on a CPU, {} on a GPU)".format(
+            *(prompts for prompts, _ in _DEFAULT_SIZES.values())
+        ),
+    )
+    parser.add_argument(
+        "--max-new-tokens",
+        type=options.at_least(2),
+        metavar="N",
+        help="the longest answer (default: {} on a CPU, {} on a GPU)".format(
+            *(tokens for _, tokens in _DEFAULT_SIZES.values())
+        ),
+    )
+    parser.add_argument(
+        "--untrained",
+        action="store_true",
+        help="as a baseline, use a drafter of this shape with fresh weights",
+    )
+    options.add_device_arguments(parser)
+    options.add_skip_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    folder = RunFolder(args.folder)
+    config = folder.read_config()
+    if not folder.drafter.is_dir():
+        raise UserError(f"{folder.drafter} does not exist yet; finish the run with `train --resume`")
+
+    from dflash_train.data.templating import ChatFormat
+    from dflash_train.decoding.answers import context_length, stop_tokens
+    from dflash_train.decoding.evaluation import evaluate
+    from dflash_train.drafter.export import load_config, load_weights
+    from dflash_train.drafter.model import Drafter, initial_weights
+    from dflash_train.target.loading import load_target, load_text_config, load_tokenizer
+
+    device, dtype = options.device_and_dtype(args)
+    count, most = _DEFAULT_SIZES[device.type]
+    text_config = load_text_config(config.target)
+    shape = load_config(folder.drafter)
+    shape.check_fits(text_config)
+    tokenizer = load_tokenizer(config.target)
+    prompts = _prompts(args, config, text_config, tokenizer, args.max_prompts or count)
+    weights = (
+        initial_weights(shape, config.train.seed) if args.untrained else load_weights(folder.drafter, shape)
+    )
+
+    with options.out_of_memory("use --dtype bfloat16, a lower --max-new-tokens or another --device"):
+        target = load_target(config.target, device, dtype)
+        drafter = Drafter(shape, weights).to(device, dtype)
+        has_template = getattr(tokenizer, "chat_template", None)
+        chat = ChatFormat(tokenizer, config.data.template_args) if has_template else None
+        stops = stop_tokens(target, tokenizer, chat)
+        jobs = []
+        for prompt in prompts:
+            room = context_length(text_config) - len(prompt.ids)
+            jobs.append((prompt.ids, min(room, args.max_new_tokens or prompt.default_limit(most, stops))))
+        with options.progress_bar("Decoding", len(jobs)) as update:
+            result = evaluate(target, drafter, jobs, stops, on_prompt=lambda: update(advance=1))
+
+    setup = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
+    print(json.dumps(dataclasses.asdict(result) | setup) if args.json else _describe(result, **setup))
+    return 0
+
+
+def _prompts(
+    args: argparse.Namespace, config: RunConfig, text_config: Any, tokenizer: Any, count: int
+) -> "list[Prompt]":
+    from dflash_train.corpus import load_corpus
+    from dflash_train.data import Report
+    from dflash_train.data.readers import find_files
+    from dflash_train.data.templating import ChatFormat
+    from dflash_train.decoding.answers import context_length
+    from dflash_train.decoding.evaluation import Prompt, read_prompts
+
+    report = Report()
+    if args.data:
+        found = read_prompts(
+            find_files(args.data),
+            lambda: ChatFormat(tokenizer, config.data.template_args),
+            report,
+            vocab_size=text_config.vocab_size,
+            context=context_length(text_config),
+            skip_bad_records=args.skip_bad_records,
+        )
+    else:
+        held_out = load_corpus(config, tokenizer, text_config.vocab_size).held_out
+        samples = (held_out[index] for index in range(len(held_out)))
+        found = (Prompt.of_sample(ids.tolist(), mask.tolist()) for ids, mask in samples)
+    prompts = list(islice(found, count + 1))
+    options.tell(report.notes())
+    if not prompts:
+        raise UserError(
+            "the data has no usable prompt" if args.data else "the run held no samples out; give --data FILE"
+        )
+    if len(prompts) > count and args.max_prompts is None:
+        options.tell([f"Using the first {count} prompts; --max-prompts takes more."])
+    return prompts[:count]
+
+
+def _describe(result: "Evaluation", device: str, dtype: str) -> str:
+    matches = "yes"
+    if not result.matches_greedy:
+        matches = f"no, on {result.mismatched_prompts} of {result.prompts} prompts"
+        if dtype != "float32":
+            matches += f" (in {dtype} near-ties can fall either way; check with --dtype float32)"
+    speed = (
+        f"{result.speedup:.2f}x ({result.tokens_per_second:.1f} tokens/s "
+        f"against {result.plain_tokens_per_second:.1f} without the drafter)"
+    )
+    if result.replayed:
+        speed += "; understated, as this transformers needs a second pass to undo linear-attention layers"
+    rows = {
+        "decoded": f"{result.tokens} tokens for {result.prompts} prompts in {result.rounds} rounds "
+        f"({device}, {dtype})",
+        "acceptance length": f"{result.acceptance_length:.2f} of {result.block_size}",
+        "acceptance by position": " ".join(f"{share:.0%}" for share in result.acceptance_by_position),
+        "speed-up": speed,
+        "matches greedy": matches,
+    }
+    return "\n".join(f"{name + ':':<24}{value}" for name, value in rows.items())

@@ -1,0 +1,127 @@
+"""Judging a drafter by decoding with it."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from dflash_train.data.dataset import Report
+from dflash_train.data.readers import BadRecord
+from dflash_train.data.records import Tokens, convert_records, parse_record
+from dflash_train.data.templating import ChatFormat
+from dflash_train.decoding.speculative import decode_plainly, decode_speculatively
+from dflash_train.drafter.model import Drafter
+from dflash_train.errors import UserError
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    answer: list[int]  # The data's own, if it has one.
+
+    @classmethod
+    def of_sample(cls, ids: list[int], mask: list[bool]) -> "Prompt":
+        """Splits a sample at its first answer."""
+        start = mask.index(True, 1) if any(mask[1:]) else len(ids)
+        return cls(ids[:start], ids[start : [*mask, False].index(False, start)])
+
+    def default_limit(self, most: int, stops: Collection[int]) -> int:
+        """An answer that breaks off without a stop token is decoded as far as it goes."""
+        broken_off = self.answer and not any(token in stops for token in self.answer)
+        return min(most, len(self.answer)) if broken_off else most
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """The fields of `dflash-train eval --json`."""
+
+    #: Tokens a round, from 1 to the block size: the mean over prompts of each prompt's mean.
+    acceptance_length: float
+    #: Entry k - 1 is the share of all rounds in which the first k drafted tokens were accepted.
+    acceptance_by_position: list[float]
+    speedup: float
+    matches_greedy: bool
+    mismatched_prompts: int
+    block_size: int
+    prompts: int
+    rounds: int
+    tokens: int
+    tokens_per_second: float
+    plain_tokens_per_second: float
+    #: Whether the times include second target passes, for want of a cache that can drop rejected tokens.
+    replayed: bool
+
+
+def read_prompts(
+    files: list[Path],
+    make_chat: Callable[[], ChatFormat],
+    report: Report,
+    *,
+    vocab_size: int,
+    context: int,
+    skip_bad_records: bool,
+) -> Iterator[Prompt]:
+    """One prompt a record: all that comes before its first answer, or the whole of it if it has none."""
+    chat = cache(make_chat)
+
+    def convert(value: Any) -> Prompt:
+        record = parse_record(value, vocab_size)
+        if not isinstance(record, Tokens) and (texts := chat().render(record, context)):
+            record = chat().encode(texts[:1])[0]
+        if isinstance(record, Tokens):
+            prompt = Prompt.of_sample(record.ids.tolist(), record.mask.tolist())
+        else:
+            prompt = Prompt(chat().prompt_ids(record), [])
+        if not 0 < len(prompt.ids) < context:
+            raise BadRecord(
+                f"its prompt has {len(prompt.ids):,} tokens; the target takes 1 to {context - 1:,}"
+            )
+        return prompt
+
+    for _, prompt in convert_records(files, convert, report, skip_bad_records=skip_bad_records):
+        yield prompt
+
+
+def evaluate(
+    target: Any,
+    drafter: Drafter,
+    prompts: Sequence[tuple[list[int], int]],
+    stops: Collection[int],
+    on_prompt: Callable[[], object] = lambda: None,
+) -> Evaluation:
+    """Decodes each (prompt, most new tokens) with the drafter and without, in turn, and compares."""
+    block_size = drafter.config.block_size
+    # Untimed, so that neither side pays for loading kernels and growing the allocator.
+    ids, limit = prompts[0]
+    decode_speculatively(target, drafter, ids, min(limit, block_size + 1), stops)
+    decode_plainly(target, ids, min(limit, 3), stops)
+
+    drafted, plain = [], []
+    for ids, limit in prompts:
+        drafted.append(decode_speculatively(target, drafter, ids, limit, stops))
+        plain.append(decode_plainly(target, ids, limit, stops))
+        on_prompt()
+
+    rounds = [count for result in drafted for count in result.rounds]
+    if not rounds:
+        raise UserError("every answer ended with its first token, so nothing was drafted")
+    speed, plain_speed = (
+        sum(sum(result.rounds) for result in results) / sum(result.seconds for result in results)
+        for results in (drafted, plain)
+    )
+    mismatched = sum(ours.tokens != theirs.tokens for ours, theirs in zip(drafted, plain, strict=True))
+    return Evaluation(
+        acceptance_length=fmean(fmean(result.rounds) for result in drafted if result.rounds),
+        acceptance_by_position=[fmean(count > slot for count in rounds) for slot in range(1, block_size)],
+        speedup=speed / plain_speed,
+        matches_greedy=not mismatched,
+        mismatched_prompts=mismatched,
+        block_size=block_size,
+        prompts=len(prompts),
+        rounds=len(rounds),
+        tokens=sum(len(result.tokens) for result in drafted),
+        tokens_per_second=speed,
+        plain_tokens_per_second=plain_speed,
+        replayed=drafted[0].replayed,
+    )

@@ -1,0 +1,96 @@
+"""A JSON Lines file that a long job appends to, and that a later run of the same job continues."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dflash_train.errors import UserError
+
+FORMAT_VERSION = 1
+# JSON allows these raw, but Python's `splitlines` and many editors would break a record at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+class Journal:
+    """The file itself records the progress: its whole lines are the records that are done.
+
+    FILE.resume holds the settings that they were made with, so that two jobs never mix in one file.
+
+    Attributes:
+        done: Records in the file.
+    """
+
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        self._path = path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("a+b", buffering=0)
+        except OSError as error:
+            raise self._unwritable(error) from error
+        try:
+            self._claim({"version": FORMAT_VERSION, **settings})
+            self.done = self._drop_torn_line()
+        except BaseException:
+            self.close()
+            raise
+
+    def append(self, records: Iterable[Any]) -> None:
+        lines = [
+            json.dumps(record, ensure_ascii=False, default=str).translate(_LINE_BREAKS) + "\n"
+            for record in records
+        ]
+        data = memoryview("".join(lines).encode(errors="backslashreplace"))
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise self._unwritable(error) from error
+        self.done += len(lines)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _claim(self, settings: dict[str, Any]) -> None:
+        state = self._path.with_name(self._path.name + ".resume")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not self._path.stat().st_size:
+                with state.open("w") as file:
+                    json.dump(settings, file, indent=2)
+                    file.flush()
+                    os.fsync(file.fileno())
+        except BlockingIOError:
+            raise UserError(f"{self._path} is being written by another process") from None
+        except OSError as error:
+            raise self._unwritable(error) from error
+        try:
+            earlier = dict(json.loads(state.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise UserError(
+                f"{self._path} exists, and without a readable {state.name} it cannot be continued; "
+                "remove it or choose another --output"
+            ) from None
+        for name, value in settings.items():
+            if earlier.get(name) != value:
+                raise UserError(
+                    f"{self._path} was started with {name} = {earlier.get(name)!r}, not {value!r}; "
+                    "repeat the earlier command to continue it, or choose another --output"
+                )
+
+    def _drop_torn_line(self) -> int:
+        count = size = 0
+        with self._path.open("rb") as file:
+            for line in file:
+                if line.endswith(b"\n"):
+                    count += 1
+                    size += len(line)
+        if size < self._path.stat().st_size:
+            self._file.truncate(size)
+        return count
+
+    def _unwritable(self, error: OSError) -> UserError:
+        return UserError(f"cannot write {self._path} ({error.strerror or error})")
