@@ -28,6 +28,8 @@ _CHUNK = 1 << 16
 # Files joined with `cat` have byte-order marks in the middle, and some Windows tools end a file with Ctrl-Z.
 _BLANK = " \t\r\n\ufeff\xa0\x1a"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
+# An array, unless it is just a bad first line of JSON Lines; or an indented object.
+_DOCUMENT_START = re.compile(r'\[(?!.*\]\s*\n\s*\{)|\{[ \t]*\n\s+"')
 # Not strict: a raw tab inside a string can only mean a tab.
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -98,7 +100,7 @@ def _read_text(path: Path, stream: Any) -> Iterator[Entry]:
     with io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape") as text:
         start = text.read(_CHUNK).lstrip(_BLANK)
         text.seek(0)
-        if start.startswith("[") or re.match(r"\{[ \t]*\n\s+\"", start):
+        if _DOCUMENT_START.match(start):
             yield from _Document(path, text).entries()
         else:
             yield from _read_lines(path, text)
@@ -229,7 +231,16 @@ def _read_parquet(path: Path) -> Iterator[Entry]:
                     number += 1
                     row = batch.slice(index, 1)
                     too_large = batch.nbytes > MAX_RECORD_SIZE and row.nbytes > MAX_RECORD_SIZE
-                    value = BadRecord(_TOO_LARGE) if too_large else row.to_pylist()[0]
+                    value = BadRecord(_TOO_LARGE) if too_large else _without_nulls(row.to_pylist()[0])
                     yield Entry(f"{path}: row {number}", value)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path}: the Parquet file is damaged or cut short ({error})") from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object of a column the same fields, with null for those that it never had."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return [_without_nulls(item) for item in value]
+    return value

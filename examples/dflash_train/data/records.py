@@ -106,7 +106,9 @@ def _tokens(record: dict[str, Any], vocab_size: int) -> Tokens:
         raise BadRecord(f"'input_ids' has {len(ids)} entries but 'loss_mask' has {len(mask)}")
     for token in ids:
         if type(token) not in (int, float) or not 0 <= token < vocab_size or token % 1:
-            raise BadRecord(f"'input_ids' holds {_show(token)}; the target's ids are 0 to {vocab_size - 1}")
+            raise BadRecord(
+                f"'input_ids' holds {_show(token)}; ids are whole numbers from 0 to {vocab_size - 1}"
+            )
     for flag in mask:
         if flag not in (0, 1):
             raise BadRecord(f"'loss_mask' holds {_show(flag)}; only 0 and 1 are allowed")

@@ -5,6 +5,7 @@ the drafter's context both hold exactly the positions before it.
 """
 
 import copy
+import inspect
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,9 @@ class TargetSession:
         self.replays = False
         self._model = model
         self._tapped_layers = [decoder_layers(model)[tap] for tap in taps]
+        # transformers renamed the argument, and warns at the old name.
+        renamed = "cache" in inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if renamed else "past_key_values"
         self._cache: Any = None
         self._saved: Any = None
         self._fed: Sequence[int] = ()
@@ -76,11 +80,11 @@ class TargetSession:
         hooks = [layer.register_forward_hook(record) for layer in self._tapped_layers]
         try:
             ids = torch.tensor([tokens], device=self._model.device)
-            output = self._model(ids, past_key_values=self._cache, use_cache=True, logits_to_keep=picks)
+            output = self._model(ids, use_cache=True, logits_to_keep=picks, **{self._cache_name: self._cache})
         finally:
             for hook in hooks:
                 hook.remove()
-        self._cache = output.get("past_key_values")
+        self._cache = getattr(output, self._cache_name, None)
         if self._cache is None:
             raise UserError(f"{type(self._model).__name__} keeps no key-value cache to decode with")
         chosen = output.logits[0, -picks:].argmax(-1).tolist()
