@@ -4,7 +4,12 @@ import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from dflash_train.data import prepare
 
@@ -84,7 +89,14 @@ def make_target(family):
 
 
 def save_target(folder, family="llama"):
-    make_target(family).save_pretrained(folder)
+    """Qwen3.5 is saved as it is published: beside a vision tower, with a nested text_config."""
+    model = make_target(family)
+    if family == "qwen3.5":
+        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 64}
+        config = AutoConfig.for_model("qwen3_5", text_config=model.config.to_dict(), vision_config=vision)
+        text, model = model, AutoModelForImageTextToText.from_config(config)
+        model.model.language_model, model.lm_head = text.model, text.lm_head
+    model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)
 

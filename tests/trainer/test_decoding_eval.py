@@ -1,0 +1,106 @@
+"""From `train` through the exported folder to `eval`."""
+
+import json
+import shutil
+
+import pytest
+
+from dflash_train import cli
+from tests.trainer.chat_models import chat, greedy, make_target, save_target, write
+
+BLOCK = 8
+PROMPTS = [[5, 80, 33, 7], [120, 9, 64, 200, 17, 3], [42, 41]]
+
+
+def overfit(folder, family):
+    """Trains on the target's own answers to PROMPTS until the drafter has them by heart."""
+    model = make_target(family)
+    records = [
+        {"input_ids": prompt + greedy(model, prompt, 25), "loss_mask": [0] * len(prompt) + [1] * 25}
+        for prompt in PROMPTS
+    ]
+    data = write(folder / "greedy.jsonl", records)
+    command = ["train", "--preset", "tiny", "--target", save_target(folder / "target", family)]
+    command += ["--data", data, "--held-out", data, "--output", folder / "run", "--max-steps", 80]
+    command += ["--target-devices", "cpu", "--drafter-devices", "cpu", "--compile-mode", "none"]
+    command += ["--no-threadsafe"]
+    for setting in (
+        f"drafter.block_size={BLOCK}",
+        "drafter.sliding_window=12",
+        "train.batch_size=3",
+        "train.learning_rate=8e-3",
+        "runtime.row_anchors=72",
+        "output.eval_every=0",
+        "output.plot=false",
+        "output.tensorboard=false",
+        f"data.cache_dir={folder / 'cache'}",
+    ):
+        command += ["--set", setting]
+    assert cli.main(list(map(str, command))) == 0
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def llama_run(tmp_path_factory):
+    return overfit(tmp_path_factory.mktemp("llama"), "llama")
+
+
+def command(run, *flags):
+    return ["eval", "--run", str(run), "--device", "cpu", *map(str, flags)]
+
+
+def evaluate(capsys, run, *flags):
+    capsys.readouterr()
+    assert cli.main(command(run, "--json", *flags)) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3.5"])
+def test_an_overfitted_drafter_has_most_of_its_block_accepted(request, tmp_path, capsys, family):
+    # A label, position or tap that is off by one between training and decoding leaves this near 1.
+    run = request.getfixturevalue("llama_run") if family == "llama" else overfit(tmp_path, family)
+    result = evaluate(capsys, run, "--data", run.parent / "greedy.jsonl")
+    print(f"{family}: acceptance length {result['acceptance_length']:.2f} of {BLOCK}")
+    assert result["acceptance_length"] >= 0.75 * BLOCK
+    assert result["matches_greedy"] is True
+    assert (result["prompts"], len(result["acceptance_by_position"])) == (3, BLOCK - 1)
+    assert result["tokens"] > 60
+
+
+def test_an_untrained_drafter_scores_about_one(llama_run, capsys):
+    result = evaluate(capsys, llama_run, "--untrained")
+    assert 1 <= result["acceptance_length"] < 1.2
+    assert result["matches_greedy"] is True
+
+
+def test_the_held_out_samples_are_the_default_and_the_report_is_readable(llama_run, capsys):
+    assert cli.main(command(llama_run, "--max-prompts", 2, "--max-new-tokens", 5)) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "10 tokens for 2 prompts" in shown
+    assert "matches greedy: yes" in shown
+
+
+def test_prompts_may_be_conversations_with_or_without_answers(llama_run, tmp_path, capsys):
+    results = []
+    for record in (chat("Hi"), chat("Hi", "Some answer", "More", "Another")):
+        result = evaluate(
+            capsys, llama_run, "--data", write(tmp_path / "data", [record]), "--max-new-tokens", 40
+        )
+        results.append((result["tokens"], result["rounds"]))
+    assert results[0] == results[1]
+
+
+def test_a_prompt_too_long_for_the_target_is_named_or_skipped(llama_run, tmp_path, capsys):
+    data = write(tmp_path / "data", [chat("x" * 300), chat("x" * 230)])
+    assert cli.main(command(llama_run, "--data", data)) == 1
+    assert "data:1: its prompt has 319 tokens" in capsys.readouterr().err
+    result = evaluate(capsys, llama_run, "--data", data, "--skip-bad-records")
+    assert (result["prompts"], result["tokens"]) == (1, 256 - 249)
+
+
+def test_a_folder_without_a_run_or_a_drafter_is_refused(llama_run, tmp_path, capsys):
+    assert cli.main(command(tmp_path)) == 1
+    assert "holds no run" in capsys.readouterr().err
+    shutil.copy(llama_run / "run.json", tmp_path)
+    assert cli.main(command(tmp_path)) == 1
+    assert "--resume" in capsys.readouterr().err
