@@ -53,6 +53,8 @@ class DataConfig:
     #: Without `held_out_files`, this many training samples are set aside, but never over a tenth of them.
     held_out_samples: int = _number(256, least=0)
     max_length: int = _number(3072, least=2)
+    #: Variables for the chat template, such as ``enable_thinking``.
+    template_args: dict[str, Any] | None = None
     skip_bad_records: bool = False
     cache_dir: str | None = None
 

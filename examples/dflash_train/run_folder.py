@@ -44,7 +44,7 @@ class RunFolder:
         return self.path / "training.png"
 
     def holds_results(self) -> bool:
-        """Whether a new run would overwrite something. A run that failed before its first step has nothing."""
+        """Whether a new run would overwrite something. A run that never made a step has nothing."""
         logged = self.metrics.exists() and self.metrics.stat().st_size > 0
         return logged or self.drafter.exists() or any(self.checkpoints.glob("step-*"))
 

@@ -11,11 +11,19 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 TILE = 128
 
 
+class Bounds(NamedTuple):
+    """What each query sees: one range of context keys and one range of block keys. All are [Q]."""
+
+    context_start: Tensor
+    context_stop: Tensor
+    block_start: Tensor
+    block_stop: Tensor
+
+
 class TileMask(NamedTuple):
     """A `BlockMask` as plain tensors, so that one compiled layer serves every length and layer type."""
 
-    #: [Q, 4]: query q sees keys in [bounds[q, 0], bounds[q, 1]) and in [bounds[q, 2], bounds[q, 3]).
-    bounds: Tensor
+    bounds: Bounds
     kv_num_blocks: Tensor
     kv_indices: Tensor
     full_kv_num_blocks: Tensor
@@ -29,12 +37,13 @@ class TileMask(NamedTuple):
 Mask = Tensor | TileMask
 
 
-def visibility(bounds: Tensor) -> Callable[..., Tensor]:
+def visibility(bounds: Bounds) -> Callable[..., Tensor]:
     """The `mask_mod` that `bounds` stand for."""
+    context_start, context_stop, block_start, block_stop = bounds
 
     def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        in_context = (bounds[query, 0] <= key) & (key < bounds[query, 1])
-        in_block = (bounds[query, 2] <= key) & (key < bounds[query, 3])
+        in_context = (context_start[query] <= key) & (key < context_stop[query])
+        in_block = (block_start[query] <= key) & (key < block_stop[query])
         return in_context | in_block
 
     return is_visible
@@ -57,7 +66,10 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None) -> 
             BLOCK_SIZE=(TILE, TILE),
             mask_mod=visibility(mask.bounds),
         )
-        attended = flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True)
+        # With symbolic lengths Inductor cannot see that they are whole tiles, and would check every load.
+        attended = flex_attention(
+            q, k, v, block_mask=block_mask, enable_gqa=True, kernel_options={"IS_DIVISIBLE": True}
+        )
         assert isinstance(attended, Tensor)
     else:
         attended = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)

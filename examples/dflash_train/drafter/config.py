@@ -72,7 +72,8 @@ class DrafterConfig:
         ):
             raise UserError(
                 f"drafter.target_layer_ids must lie in 0..{self.num_target_layers - 2} (the target has "
-                f"{self.num_target_layers} layers and its last is never tapped), not {list(self.target_layer_ids)}"
+                f"{self.num_target_layers} layers and its last is never tapped), "
+                f"not {list(self.target_layer_ids)}"
             )
 
     @property

@@ -94,7 +94,7 @@ def normed_projection(tapped: Tensor, fc: Tensor, weight: Tensor, eps: float) ->
 
 
 class Drafter(nn.Module):
-    """A drafter over `weights`, which are not copied: two drafters can share them, each with its own `.grad`."""
+    """A drafter over `weights`, which are not copied: drafters can share them, each with its own `.grad`."""
 
     def __init__(self, config: DrafterConfig, weights: Mapping[str, Tensor] | None = None) -> None:
         super().__init__()

@@ -1,0 +1,116 @@
+"""Checkpoints: ``checkpoints/step-N/`` holds ``state.json`` and one safetensors file for each kind of state.
+
+Tensors are whole, float32 and under their published names, so a checkpoint does not depend on the threads
+or devices that wrote it. The position in the data follows from the step.
+"""
+
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.model import from_published, to_published
+from dflash_train.errors import UserError
+from dflash_train.files import atomic_folder, write_json
+from dflash_train.optimiser import STATE_KINDS, ShardedAdamW
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    updates: int
+    drafter: DrafterConfig
+    data_fingerprint: str
+
+    def states(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        for kind in STATE_KINDS:
+            yield kind, from_published(self.drafter, load_file(self.folder / f"{kind}.safetensors"))
+
+
+def _file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _json_checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
+
+
+def _newest_first(root: Path) -> list[Path]:
+    folders = [path for path in root.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
+    return sorted(folders, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def save(
+    root: Path, step: int, optimiser: ShardedAdamW, drafter: DrafterConfig, data_fingerprint: str, keep: int
+) -> None:
+    """Write a checkpoint and, only once it is whole on disk, remove all but the newest `keep`."""
+    for leftover in root.glob(".step-*"):  # From a process that was killed while it wrote or removed one.
+        shutil.rmtree(leftover, ignore_errors=True)
+    with atomic_folder(root / f"step-{step:08d}") as staging:
+        for kind in STATE_KINDS:
+            tensors = to_published(optimiser.state(kind))
+            save_file(
+                {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()},
+                staging / f"{kind}.safetensors",
+            )
+        state = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "updates": optimiser.updates,
+            "drafter": drafter.to_published("float32"),
+            "data_fingerprint": data_fingerprint,
+            "checksums": {kind: _file_checksum(staging / f"{kind}.safetensors") for kind in STATE_KINDS},
+        }
+        write_json(staging / "state.json", {**state, "checksum": _json_checksum(state)})
+    for folder in _newest_first(root)[keep:]:
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
+
+
+def _read(folder: Path) -> Checkpoint:
+    state = json.loads((folder / "state.json").read_bytes())
+    if state["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer dflash-train; upgrade to resume from it")
+    if state.pop("checksum") != _json_checksum(state):
+        raise ValueError("state.json fails its checksum")
+    for kind in STATE_KINDS:
+        if _file_checksum(folder / f"{kind}.safetensors") != state["checksums"][kind]:
+            raise ValueError(f"{kind}.safetensors fails its checksum")
+    drafter = DrafterConfig.from_published(state["drafter"])
+    return Checkpoint(folder, state["step"], state["updates"], drafter, state["data_fingerprint"])
+
+
+def find_latest(root: Path, tell: Callable[[str], None]) -> Checkpoint | None:
+    """The newest checkpoint that is whole, or None if there has never been one."""
+    folders = _newest_first(root)
+    for folder in folders:
+        try:
+            return _read(folder)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            tell(f"The checkpoint {folder} is damaged ({error}); falling back to the one before.")
+    if folders:
+        raise UserError(f"every checkpoint in {root} is damaged; move them away to start again from step 0")
+    return None
+
+
+def set_aside_newer(root: Path, checkpoint: Checkpoint) -> None:
+    """Rename the damaged checkpoints that `find_latest` passed over, so that they do not count as kept."""
+    folders = _newest_first(root)
+    for folder in folders[: folders.index(checkpoint.folder)]:
+        damaged = folder.with_name(f"damaged-{folder.name}")
+        shutil.rmtree(damaged, ignore_errors=True)
+        folder.rename(damaged)

@@ -1,0 +1,114 @@
+"""``dflash-train train``."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any, get_args
+
+from dflash_train import config
+from dflash_train.config import RunConfig
+from dflash_train.errors import UserError
+from dflash_train.run_folder import RunFolder
+
+# What a resumed run must keep, beside its data and the drafter's shape, which the checkpoint itself holds.
+_KEPT_ON_RESUME = ("target", "drafter", "train")
+_MAY_CHANGE_ON_RESUME = {"train.max_steps", "train.epochs", "drafter.init_from"}
+
+
+def _comma_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")]
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "train", help="train a drafter", description="Train a DFlash drafter against a frozen target."
+    )
+    base = parser.add_mutually_exclusive_group()
+    base.add_argument(
+        "--preset", metavar="NAME", help=f"built-in settings: {', '.join(config.preset_names())}"
+    )
+    base.add_argument("--config", metavar="FILE.toml", type=Path, help="settings from a file")
+    parser.add_argument("--output", metavar="DIR", type=Path, help="the run's folder (default: runs/NAME)")
+    parser.add_argument(
+        "--resume", action="store_true", help="continue the run in DIR from its last checkpoint"
+    )
+
+    def setting(flag: str, name: str, description: str, **options: Any) -> None:
+        parser.add_argument(flag, dest=name, default=argparse.SUPPRESS, help=description, **options)
+
+    devices = {"metavar": "LIST", "type": _comma_list}
+    setting("--target", "target.model", "a Hugging Face id or a folder", metavar="ID_OR_DIR")
+    setting(
+        "--data", "data.files", "training data: files or folders", metavar="FILE", nargs="+", action="extend"
+    )
+    setting("--held-out", "data.held_out_files", "held-out data", metavar="FILE", nargs="+", action="extend")
+    setting("--skip-bad-records", "data.skip_bad_records", "count bad records and go on", action="store_true")
+    setting("--init-from", "drafter.init_from", "fine-tune this drafter folder", metavar="DIR")
+    setting("--target-devices", "runtime.target_devices", "one entry a thread: cuda:0,cuda:1", **devices)
+    setting("--drafter-devices", "runtime.drafter_devices", "one entry a thread: cpu,cpu,cpu", **devices)
+    setting("--max-steps", "train.max_steps", "the length of the run and its schedule", metavar="N", type=int)
+    setting("--seed", "train.seed", "seeds the weights, the order and the anchors", metavar="N", type=int)
+    setting(
+        "--checkpoint-every", "output.checkpoint_every", "steps between checkpoints", metavar="N", type=int
+    )
+    setting("--keep-checkpoints", "output.keep_checkpoints", "checkpoints to keep", metavar="K", type=int)
+    setting("--eval-every", "output.eval_every", "steps between held-out passes", metavar="N", type=int)
+    setting(
+        "--compile-mode", "runtime.compile_mode", "for torch.compile", choices=get_args(config.CompileMode)
+    )
+    setting("--no-threadsafe", "runtime.threadsafe", "skip torch_threadsafe.install()", action="store_false")
+    parser.add_argument(
+        "--set", metavar="TABLE.KEY=VALUE", action="append", default=[], help="any setting of the config file"
+    )
+    parser.set_defaults(run=run)
+
+
+def resolve(args: argparse.Namespace) -> tuple[RunConfig, RunFolder]:
+    """The settings: flags over ``--set`` over the preset or file, or else over those of the resumed run."""
+    name = args.preset or (args.config.stem if args.config else "dflash")
+    folder = RunFolder(args.output or Path("runs", name))
+    earlier = folder.read_config() if args.resume and folder.settings.exists() else None
+    if args.preset:
+        settings = config.read_preset(args.preset)
+    elif args.config:
+        settings = config.read_settings(args.config)
+    elif earlier or (args.resume and "target.model" not in args):
+        settings = folder.read_config().to_settings()
+    else:
+        settings = {}
+    for assignment in args.set:
+        settings = config.merge(settings, config.parse_assignment(assignment))
+    for flag, value in vars(args).items():
+        table, dot, key = flag.partition(".")
+        if dot:
+            settings = config.merge(settings, {table: {key: value}})
+    resolved = RunConfig.from_settings(settings)
+    if earlier and folder.holds_results():
+        _refuse_changes(earlier, resolved)
+    return resolved, folder
+
+
+def _refuse_changes(earlier: RunConfig, now: RunConfig) -> None:
+    before, after = earlier.to_settings(), now.to_settings()
+    for table in _KEPT_ON_RESUME:
+        for key, value in after[table].items():
+            if value != before[table][key] and f"{table}.{key}" not in _MAY_CHANGE_ON_RESUME:
+                raise UserError(
+                    f"cannot resume with {table}.{key} = {value!r}: the run was started with "
+                    f"{before[table][key]!r}. Give only --resume and --output to keep its settings"
+                )
+
+
+def run(args: argparse.Namespace) -> int:
+    settings, folder = resolve(args)
+    # Rows of changing size fragment fixed segments, and the run would fail late.
+    if settings.runtime.compile_mode != "reduce-overhead" and "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if settings.runtime.threadsafe:
+        import torch_threadsafe
+
+        torch_threadsafe.install()
+
+    from dflash_train.session import train
+
+    return train(settings, folder, resume=args.resume)

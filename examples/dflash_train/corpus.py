@@ -1,0 +1,79 @@
+"""A run's training and held-out samples."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dflash_train import data
+from dflash_train.config import RunConfig
+from dflash_train.drafter.rows import Ints
+from dflash_train.errors import UserError
+
+
+class Subset:
+    """Some samples of a dataset, by default all."""
+
+    def __init__(self, dataset: data.TokenDataset, indices: Ints | None = None) -> None:
+        self._dataset = dataset
+        self._indices = np.arange(len(dataset)) if indices is None else indices
+        self.lengths = dataset.lengths[self._indices]
+        self.candidates = dataset.candidates[self._indices]
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> data.Sample:
+        return self._dataset[int(self._indices[index])]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: Subset
+    held_out: Subset
+    #: Changes whenever the training samples or their order do.
+    fingerprint: str
+    #: What was cut or left out, for the user to read.
+    notes: Sequence[str] = ()
+
+
+def load_corpus(
+    run: RunConfig, tokenizer: Any, vocab_size: int, progress: Callable[[str], object] = lambda status: None
+) -> Corpus:
+    config = run.data
+
+    def prepare(files: Sequence[str | Path]) -> data.TokenDataset:
+        return data.prepare(
+            files,
+            tokenizer,
+            max_length=config.max_length,
+            vocab_size=vocab_size,
+            cache_dir=config.cache_dir,
+            skip_bad_records=config.skip_bad_records,
+            template_args=config.template_args,
+            progress=progress,
+        )
+
+    held_out = prepare(config.held_out_files) if config.held_out_files else None
+    if config.files:
+        dataset = prepare(config.files)
+    elif config.builtin == "bundled":
+        dataset = prepare([data.BUNDLED_TRAIN])
+        held_out = held_out or prepare([data.BUNDLED_HELD_OUT])
+    else:
+        try:
+            dataset = data.synthetic(vocab_size, config.synthetic_samples, max_length=config.max_length)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+
+    notes = dataset.report.notes()
+    if held_out is not None:
+        notes += [f"Held-out data: {note}" for note in held_out.report.notes()]
+        return Corpus(Subset(dataset), Subset(held_out), dataset.fingerprint, notes)
+    # The split ignores the run's seed, so that runs with different seeds are scored on the same samples.
+    count = min(config.held_out_samples, len(dataset) // 10)
+    set_aside = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
+    kept = np.delete(np.arange(len(dataset)), set_aside)
+    return Corpus(Subset(dataset, kept), Subset(dataset, set_aside), f"{dataset.fingerprint}-{count}", notes)

@@ -1,0 +1,168 @@
+"""AdamW on float32 master weights, with its state and work split over the drafters' devices.
+
+Each tensor has one owning device. Gradients are summed onto the owner, which updates the master copy and
+sends the new weight to the other devices. Clipping and the refusal of non-finite gradients are decided on
+the device, so that the host never waits for a value. All work goes on each device's current stream.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+import torch.cuda.nccl
+from torch import Tensor
+
+from dflash_train.compiling import Compiler
+from dflash_train.config import RunConfig, TrainConfig
+from dflash_train.devices import transfer
+from dflash_train.distributed import World
+
+STATE_KINDS = ("weights", "exp_avg", "exp_avg_sq")
+
+
+def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
+    """The rate at `step`, counted from 1: a linear rise, then a cosine that would reach 0 after the last."""
+    warmup = math.ceil(train.warmup_fraction * steps)
+    if step <= warmup:
+        return train.learning_rate * step / warmup
+    return train.learning_rate * (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
+
+
+def adamw_update(
+    gradient: Tensor,
+    master: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    weight: Tensor | None,
+    factors: Tensor,
+    train: TrainConfig,
+) -> None:
+    """Compiled, this is one kernel that reads and writes each value once."""
+    finite, scale, rate, correction1, correction2 = factors.unbind()
+    gradient = gradient.float() * scale
+    new_avg = train.beta1 * exp_avg + (1 - train.beta1) * gradient
+    new_avg_sq = train.beta2 * exp_avg_sq + (1 - train.beta2) * gradient.square()
+    direction = new_avg / correction1 / ((new_avg_sq / correction2).sqrt() + train.epsilon)
+    new_master = master * (1 - rate * train.weight_decay) - rate * direction
+    for state, new in ((master, new_master), (exp_avg, new_avg), (exp_avg_sq, new_avg_sq)):
+        state.copy_(torch.where(finite > 0, new, state))
+    if weight is not None:
+        weight.copy_(master)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    # One shape for all, so one kernel; and a fixed last axis shows Triton that it may load 16 bytes at once.
+    return tensor.view(-1, math.gcd(tensor.numel(), 16)).detach()
+
+
+class ShardedAdamW:
+    def __init__(
+        self,
+        run: RunConfig,
+        weights: Mapping[str, Tensor],
+        devices: Sequence[torch.device],
+        dtype: torch.dtype,
+        world: World,
+    ) -> None:
+        """`devices` has one entry a replica, in the order that `step` gets their gradients."""
+        self._train, self._world = run.train, world
+        self._replica_devices = list(devices)
+        self._devices = list(dict.fromkeys(devices))
+        self._compilers = {device: Compiler(run.runtime, device) for device in self._devices}
+        self._by_nccl = len(self._devices) > 1 and all(device.type == "cuda" for device in self._devices)
+        self._updates = torch.zeros((), dtype=torch.float64, device=devices[0])
+
+        #: For each device, the weights that its replicas compute with.
+        self.weights: dict[torch.device, dict[str, Tensor]] = {device: {} for device in self._devices}
+        self._owners: dict[str, torch.device] = {}
+        self._state: dict[str, list[Tensor]] = {}
+        load = dict.fromkeys(self._devices, 0)
+        for name in sorted(weights, key=lambda name: -weights[name].numel()):
+            owner = self._owners[name] = min(load, key=load.__getitem__)
+            load[owner] += weights[name].numel()
+            master = weights[name].to(owner, torch.float32, copy=True)
+            self._state[name] = [master, torch.zeros_like(master), torch.zeros_like(master)]
+            for device in self._devices:
+                self.weights[device][name] = master.to(device, dtype, copy=device != owner)
+
+    def step(
+        self, gradients: Sequence[Mapping[str, Tensor]], loss: Tensor, weight: Tensor, rate: float
+    ) -> Tensor:
+        """Update from the replicas' `gradients` (which it overwrites) of the sum `loss`, divided by `weight`.
+
+        Returns the gradient's norm before clipping. If that or the loss is not finite, nothing changes.
+        """
+        summed = self._sum(gradients)
+        norm = self._norm(summed) / weight
+        finite = norm.isfinite() & loss.isfinite()
+        self._updates += finite
+        train = self._train
+        scale = (train.clip_norm / (norm + 1e-6)).clamp(max=1) / weight
+        corrections = [1 - beta**self._updates for beta in (train.beta1, train.beta2)]
+        factors = torch.stack([finite, scale, torch.full_like(scale, rate), *corrections]).float()
+        # As a Parameter it keeps its size when compiled.
+        on_device = {device: torch.nn.Parameter(factors.to(device), False) for device in self._devices}
+        for name, owner in self._owners.items():
+            state, new_weight = self._state[name], self.weights[owner][name]
+            self._compilers[owner].run(
+                adamw_update,
+                *map(_flat, (summed[name], *state)),
+                None if new_weight is state[0] else _flat(new_weight),
+                on_device[owner],
+                train,
+            )
+        for name in self._owners:
+            self._broadcast(name)
+        return norm
+
+    @property
+    def updates(self) -> int:
+        """The steps that reached the weights."""
+        return int(self._updates)
+
+    def state(self, kind: str) -> dict[str, Tensor]:
+        """Whole tensors by name, for one of `STATE_KINDS`, wherever they are held."""
+        return {name: state[STATE_KINDS.index(kind)] for name, state in self._state.items()}
+
+    def restore(self, states: Iterator[tuple[str, Mapping[str, Tensor]]], updates: int) -> None:
+        self._updates.fill_(updates)
+        for kind, tensors in states:
+            for name, tensor in self.state(kind).items():
+                tensor.copy_(tensors[name])
+        for name, master in self.state("weights").items():
+            for weights in self.weights.values():
+                weights[name].copy_(master)
+
+    def _sum(self, gradients: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        per_device: dict[torch.device, list[Tensor]] = {}
+        for device, replica in zip(self._replica_devices, gradients, strict=True):
+            tensors = [replica[name] for name in self._owners]
+            if per_device.setdefault(device, tensors) is not tensors:
+                torch._foreach_add_(per_device[device], tensors)
+        summed = {}
+        for (name, owner), *parts in zip(self._owners.items(), *per_device.values(), strict=True):
+            root = self._devices.index(owner)
+            if self._by_nccl:
+                torch.cuda.nccl.reduce(parts, root=root)
+            else:
+                for part in parts[:root] + parts[root + 1 :]:
+                    parts[root] += part.to(owner)
+            summed[name] = self._world.sum(parts[root])
+        return summed
+
+    def _norm(self, summed: Mapping[str, Tensor]) -> Tensor:
+        norms = []
+        for device in self._devices:
+            if owned := [summed[name] for name, owner in self._owners.items() if owner == device]:
+                norms.append(torch.stack(torch._foreach_norm(owned, 2, torch.float32)).to(self._devices[0]))
+        # In float64 the order of the sum, which follows the sharding, does not show in the result.
+        return torch.cat(norms).double().square().sum().sqrt().float()
+
+    def _broadcast(self, name: str) -> None:
+        copies = [self.weights[device][name] for device in self._devices]
+        root = self._devices.index(self._owners[name])
+        if self._by_nccl:
+            torch.cuda.nccl.broadcast(copies, root=root)
+        else:
+            for copy in copies[:root] + copies[root + 1 :]:
+                transfer(copies[root], copy)

@@ -1,0 +1,154 @@
+"""One drafter thread's model: takes packed rows, and adds up their gradients and totals."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dflash_train.compiling import Compiler
+from dflash_train.config import RunConfig, RuntimeConfig
+from dflash_train.devices import upload
+from dflash_train.drafter import masks
+from dflash_train.drafter.attention import TILE, Mask
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.model import Drafter
+from dflash_train.drafter.objective import Totals, block_loss, score_chunk
+from dflash_train.drafter.rows import Document, Padding, Row, default_gamma, pack_row, round_up
+from dflash_train.errors import UserError
+
+
+class Features(NamedTuple):
+    """What the target contributes to a row. The embedding table itself stays with the target."""
+
+    tapped: Tensor  # [S, T*H]
+    anchor_embeddings: Tensor  # [A, H]
+
+    def cut_to(self, row: Row) -> "Features":
+        return Features(self.tapped[: row.tokens].detach(), self.anchor_embeddings[: len(row.anchors)])
+
+
+class Borrowed(NamedTuple):
+    """The frozen tensors that a drafter takes from the target."""
+
+    head: Tensor  # [V, H]
+    mask_embedding: Tensor  # [H]
+
+
+def flex_trains_on(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def uses_flex(runtime: RuntimeConfig, device: torch.device) -> bool:
+    if runtime.attention == "flex" and not flex_trains_on(device):
+        raise UserError(
+            f"runtime.attention is flex, which has no backward pass on {device}; use auto or dense"
+        )
+    return runtime.attention != "dense" and flex_trains_on(device)
+
+
+class Replica:
+    def __init__(
+        self, run: RunConfig, config: DrafterConfig, weights: Mapping[str, Tensor], borrowed: Borrowed
+    ) -> None:
+        """`weights` and `borrowed` are on this replica's device, and shared with any others there."""
+        self.drafter = Drafter(config, weights)
+        self.device = borrowed.head.device
+        self.totals = torch.zeros(len(Totals._fields), device=self.device)
+        self._run = run
+        self._head = nn.Parameter(borrowed.head, requires_grad=False)
+        self._mask_embedding = borrowed.mask_embedding
+        self._compiler = Compiler(run.runtime, self.device)
+        self._build_mask: Callable[[Row, int | None, torch.device], Mask] = masks.dense_mask
+        self.padding = Padding(tokens=2, blocks=2)  # Dynamo would compile a length of 1 apart.
+        if uses_flex(run.runtime, self.device):
+            self._build_mask = masks.direct_mask if run.runtime.block_lists == "direct" else masks.grid_mask
+            blocks = math.lcm(TILE // math.gcd(TILE, config.block_size), 2)
+            self.padding = Padding(tokens=TILE, blocks=blocks, least_blocks=TILE // config.block_size + 1)
+        if self._compiler.uses_cuda_graphs:
+            # Every shape is recorded apart, so allow only eight.
+            self.padding = Padding(
+                tokens=round_up(math.ceil(run.row_tokens / 4), self.padding.tokens),
+                blocks=round_up(math.ceil(run.row_anchors / 2), self.padding.blocks),
+                least_blocks=self.padding.least_blocks,
+            )
+
+    def pack(self, documents: list[Document]) -> Row:
+        block_size = self.drafter.config.block_size
+        return pack_row(
+            documents, block_size, self._run.train.gamma or default_gamma(block_size), self.padding
+        )
+
+    def new_features(self) -> Features:
+        """Room for the features of the largest row."""
+        tokens, blocks = self.padding.padded(self._run.row_tokens, self._run.row_anchors)
+        config = self.drafter.config
+        return Features(
+            self._head.new_zeros(tokens, config.tapped_size), self._head.new_zeros(blocks, config.hidden_size)
+        )
+
+    def block_hidden(self, row: Row, features: Features) -> Tensor:
+        """The drafter's output for every slot: [A*B, H]."""
+        config = self.drafter.config
+        tapped, anchor_embeddings = features.cut_to(row)
+        blocks = self._mask_embedding.repeat(len(row.anchors) * config.block_size, 1)
+        blocks[:: config.block_size] = anchor_embeddings
+        by_type = {
+            layer_type: self._build_mask(row, config.window(layer_type), self.device)
+            for layer_type in dict.fromkeys(config.layer_types)
+        }
+        # The first layer's input needs no gradient, but without one that layer would be compiled apart.
+        blocks.requires_grad_()
+        run = partial(self._compiler.run, graphed=True)
+        hidden: Tensor = self.drafter(tapped, blocks, upload(row.positions, self.device), by_type, run)
+        return hidden
+
+    def add_row(self, row: Row, features: Features, *, train: bool) -> None:
+        """Add the row to `totals` and, if `train`, the gradient of its weighted sum to `gradients`."""
+        if self._compiler.uses_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        # Held-out rows also run with gradients on, which spares compiling everything a second time.
+        hidden = self.block_hidden(row, features)
+        totals, gradient = block_loss(
+            hidden.detach(),
+            self._head,
+            upload(row.labels, self.device),
+            upload(row.weights, self.device),
+            chunk=self._run.runtime.loss_chunk,
+            with_gradient=train,
+            score=partial(self._compiler.run, score_chunk),
+        )
+        self.totals += totals
+        if train:
+            # On this thread: autograd's one thread per device would queue replicas behind each other.
+            with torch.autograd.set_multithreading_enabled(False):
+                hidden.backward(gradient)
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {
+            name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            for name, parameter in self.drafter.named_parameters()
+        }
+
+    def reset(self) -> None:
+        self.totals.zero_()
+        if self._compiler.uses_cuda_graphs:
+            # Autograd would adopt a graph's output as `.grad`, and the next replay would overwrite it.
+            for parameter, gradient in zip(self.drafter.parameters(), self.gradients().values(), strict=True):
+                parameter.grad = gradient.zero_()
+        else:
+            self.drafter.zero_grad()
+
+    def warm_up(self) -> None:
+        """Run the largest row, so that kernels are tuned for it and a lack of memory shows before step 1."""
+        tokens = self._run.row_tokens
+        anchors = np.linspace(0, tokens - 2, self._run.row_anchors).astype(np.int64)
+        row = self.pack([Document(np.zeros(tokens, np.int64), np.ones(tokens, np.bool_), anchors)])
+        features = self.new_features()
+        self.reset()
+        for _ in range(2):  # The second time, the first one's gradients are held too.
+            self.add_row(row, features, train=True)
+        self.reset()

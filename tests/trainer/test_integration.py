@@ -1,0 +1,74 @@
+"""The compiled 5+3 trainer, each time in a fresh process: the library's integration test."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.trainer.runs import ONE_AND_ONE, assert_same_run, finished, losses, tiny, train
+
+FLEX_ON_CPU = Path(__file__).with_name("flex_on_cpu.py")
+STEPS = 8
+# Samples differ in their number of anchors as well as in length.
+RAGGED = ["--set", "train.anchors=64", "--set", "runtime.row_anchors=96"]
+# The context, the layer, the final norm, a chunk of the loss, and the update for tensors of one line and of more.
+GRAPHS = 6
+
+
+@pytest.fixture(scope="module")
+def oracle(tmp_path_factory):
+    """One thread a role, uncompiled, with the dense mask."""
+    output = tmp_path_factory.mktemp("oracle")
+    assert train(output, *ONE_AND_ONE, *RAGGED, steps=STEPS) == 0
+    return output
+
+
+def test_the_flex_path_compiles_each_part_once_and_gives_the_oracles_losses(oracle, tmp_path):
+    status, output = finished(FLEX_ON_CPU, *tiny(tmp_path, *RAGGED, steps=STEPS))
+    assert status == 0, output
+    assert_same_run(tmp_path, oracle)
+    used = json.loads(next(line for line in output.splitlines() if line.startswith('{"mask_shapes"')))
+    assert used["mask_shapes"] >= 3
+    assert used["graphs"] == GRAPHS
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="the race is certain only on torch 2.11")
+def test_the_flex_path_fails_without_install(tmp_path):
+    status, output = finished(FLEX_ON_CPU, *tiny(tmp_path, *RAGGED, "--no-threadsafe", steps=STEPS))
+    assert status != 0
+    assert "using FX to symbolically trace a dynamo-optimized function" in output
+
+
+def test_the_dense_path_through_inductor_gives_the_oracles_losses(oracle, tmp_path):
+    flags = tiny(tmp_path, *RAGGED, "--set", "runtime.cpu_backend=inductor", steps=STEPS)
+    status, output = finished("-m", "dflash_train", *flags)
+    assert status == 0, output
+    assert_same_run(tmp_path, oracle)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("targets", "drafters", "mode"),
+    [
+        ("cuda", "cuda", "default"),
+        ("cpu", "cuda", "default"),
+        ("cuda", "cpu", "default"),
+        ("cuda", "cuda", "reduce-overhead"),
+    ],
+)
+def test_gpu_threads_give_the_oracles_losses(targets, drafters, mode, oracle, tmp_path):
+    devices = ["--target-devices", ",".join([targets] * 5), "--drafter-devices", ",".join([drafters] * 3)]
+    flags = [*RAGGED, *devices, "--compile-mode", mode, "--set", "runtime.dtype=float32"]
+    status, output = finished("-m", "dflash_train", *tiny(tmp_path, *flags, steps=STEPS))
+    assert status == 0, output
+    assert_same_run(tmp_path, oracle, tolerance=1e-3)
+
+
+@pytest.mark.gpu
+def test_five_and_three_threads_train_in_bfloat16_for_100_steps(tmp_path):
+    devices = ["--target-devices", "cuda,cuda,cuda,cuda,cuda", "--drafter-devices", "cuda,cuda,cuda"]
+    status, output = finished("-m", "dflash_train", *tiny(tmp_path, *RAGGED, *devices, steps=100))
+    assert status == 0, output
+    assert len(losses(tmp_path)) == 100
+    assert losses(tmp_path)[-1] < losses(tmp_path)[0] - 1

@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+from dflash_train.distributed import World
+from dflash_train.optimiser import STATE_KINDS, ShardedAdamW, learning_rate
+from tests.trainer.runs import tiny_config
+
+SHAPES = {"a": (8, 6), "b": (32,), "c": (3, 5), "d": (16, 4)}
+# torch tells cpu:0 from cpu:1, which is enough to split the state.
+LAYOUTS = [["cpu"], ["cpu"] * 3, ["cpu:0", "cpu:1", "cpu:0"], ["cpu:0", "cpu:1", "cpu:2"]]
+LAYOUTS += [pytest.param(names, marks=pytest.mark.gpu) for names in (["cuda:0"] * 3, ["cuda:0", "cpu"])]
+
+
+def random_tensors(generator, scale=1.0):
+    return {name: scale * torch.randn(shape, generator=generator) for name, shape in SHAPES.items()}
+
+
+def update(optimiser, devices, parts, loss=1.0):
+    on_device = [
+        {name: g.to(d, copy=True) for name, g in part.items()} for part, d in zip(parts, devices, strict=True)
+    ]
+    return optimiser.step(on_device, *torch.tensor([loss, 4.0], device=devices[0]), 0.01)
+
+
+def assert_follows_torch(names, prepare=lambda optimiser: None):
+    generator, devices = torch.Generator().manual_seed(0), [torch.device(name) for name in names]
+    weights = random_tensors(generator)
+    optimiser = ShardedAdamW(tiny_config("train.weight_decay=0.1"), weights, devices, torch.float32, World())
+    prepare(optimiser)
+    theirs = torch.optim.AdamW(weights.values(), lr=0.01, weight_decay=0.1)
+    for scale in (10.0, 0.01, 1.0):  # Some are clipped and some not.
+        parts = [random_tensors(generator, scale) for _ in devices]
+        norm = update(optimiser, devices, parts)
+        for name, weight in weights.items():
+            weight.grad = sum(part[name] for part in parts) / 4
+        torch.testing.assert_close(norm.cpu(), torch.nn.utils.clip_grad_norm_(weights.values(), 1.0))
+        theirs.step()
+    for copy in optimiser.weights.values():
+        torch.testing.assert_close(copy, weights, check_device=False)
+
+
+@pytest.mark.parametrize("names", LAYOUTS)
+def test_equals_clipping_and_torchs_adamw(names):
+    assert_follows_torch(names)
+
+
+@pytest.mark.gpu
+def test_sums_by_nccl_over_every_gpu():
+    names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    assert_follows_torch(names, lambda optimiser: setattr(optimiser, "_by_nccl", True))
+
+
+def test_updates_below_bfloat16s_precision_add_up_in_the_master():
+    cpu = torch.device("cpu")
+    optimiser = ShardedAdamW(tiny_config(), {"w": torch.full((4,), 64.0)}, [cpu], torch.bfloat16, World())
+    for _ in range(50):
+        update(optimiser, [cpu], [{"w": torch.ones(4, dtype=torch.bfloat16)}])
+    assert optimiser.weights[cpu]["w"].tolist() == [63.5] * 4
+
+
+@pytest.mark.parametrize(("gradient", "loss"), [(torch.nan, 1.0), (torch.inf, 1.0), (1.0, torch.nan)])
+def test_a_non_finite_step_changes_nothing(gradient, loss):
+    generator, devices = torch.Generator().manual_seed(0), [torch.device("cpu")]
+    optimiser = ShardedAdamW(tiny_config(), random_tensors(generator), devices, torch.float32, World())
+    update(optimiser, devices, [random_tensors(generator)])
+    before = [
+        {name: tensor.clone() for name, tensor in optimiser.state(kind).items()} for kind in STATE_KINDS
+    ]
+    bad = random_tensors(generator)
+    bad["c"][0, 0] = gradient
+    update(optimiser, devices, [bad], loss)
+    torch.testing.assert_close([optimiser.state(kind) for kind in STATE_KINDS], before, atol=0, rtol=0)
+    assert optimiser.updates == 1
+
+
+def test_the_rate_warms_up_then_follows_a_cosine():
+    train = tiny_config("train.learning_rate=1.0").train
+    rates = [learning_rate(train, step, 100) for step in range(1, 101)]
+    assert rates[:5] == [0.25, 0.5, 0.75, 1.0, 1.0]
+    assert rates[52] == pytest.approx(0.5)
+    assert 0 < rates[-1] < 1e-3
+    assert learning_rate(train, 1, 1) == 1.0

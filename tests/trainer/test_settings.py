@@ -1,0 +1,128 @@
+"""Wrong settings are refused by name, and right ones land where they should."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from dflash_train import cli, config
+from dflash_train.config import RunConfig, RuntimeConfig
+from dflash_train.devices import place
+from dflash_train.drafter import export
+from dflash_train.drafter.config import DrafterConfig, default_taps
+from dflash_train.drafter.model import weight_shapes
+from dflash_train.errors import UserError
+from dflash_train.run_folder import RunFolder
+from tests.trainer.runs import EAGER, NO_EXTRAS, ONE_AND_ONE, train
+from tests.trainer.test_drafter import REFERENCE
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--set", "train.learning_rte=1"], "train.learning_rte; did you mean train.learning_rate?"),
+        (["--set", "trian.seed=1"], "unknown setting trian"),
+        (["--set", "seed"], "TABLE.KEY=VALUE"),
+        (["--set", "train.batch_size=0"], "train.batch_size must be at least 1"),
+        (["--set", "train.batch_size=true"], "train.batch_size must be a whole number"),
+        (["--set", "train.learning_rate=nan"], "train.learning_rate must be a finite number"),
+        (["--set", "train.beta1=1"], "train.beta1 must be below 1"),
+        (["--set", "runtime.dtype=half"], "runtime.dtype must be one of"),
+        (["--set", "runtime.row_anchors=3"], "runtime.row_anchors must be at least train.anchors"),
+        (["--set", "runtime.attention=flex"], "runtime.attention is flex"),
+        (["--set", "drafter.layers=3"], "drafter.layer_types has 2 entries"),
+        (["--set", "drafter.target_layer_ids=[1, 5]"], "drafter.target_layer_ids must lie in 0..4"),
+        (["--set", "drafter.mask_token_id=128"], "drafter.mask_token_id"),
+        (["--set", "drafter.key_value_heads=3"], "drafter.key_value_heads"),
+        (["--max-steps", "0"], "train.max_steps"),
+        (["--seed", "-1"], "train.seed"),
+        (["--drafter-devices", "cpu,gpu"], "runtime.drafter_devices: 'gpu' is not a device"),
+        (["--target-devices", "cuda:999"], "runtime.target_devices: there is no device cuda:999"),
+        (["--data", "no-such-[red]file\x1b.jsonl"], "no-such-[red]file\\x1b.jsonl"),
+        (["--init-from", "no-such-folder"], "no-such-folder"),
+        (["--init-from", REFERENCE / "full"], "made for a target whose hidden size is 32"),
+    ],
+)
+def test_a_wrong_setting_is_refused_by_name_before_the_target_loads(
+    flags, complaint, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("dflash_train.trainer.load_target", lambda *_: pytest.fail("the target was loaded"))
+    assert train(tmp_path, *flags) == 1
+    assert complaint in capsys.readouterr().err
+    assert not RunFolder(tmp_path).holds_results()
+
+
+def test_a_config_file_builds_on_a_preset_and_yields_to_flags(tmp_path):
+    record = {"input_ids": list(range(1, 30)), "loss_mask": [1] * 29}
+    (tmp_path / "ids.jsonl").write_text(json.dumps(record))
+    (tmp_path / "mine.toml").write_text(
+        'preset = "tiny"\n[data]\nfiles = ["ids.jsonl"]\n[train]\nseed = 3\nmax_steps = 9'
+    )
+    flags = ["--config", str(tmp_path / "mine.toml"), "--output", str(tmp_path / "run"), "--max-steps", "1"]
+    assert cli.main(["train", *flags, *EAGER, *ONE_AND_ONE, *NO_EXTRAS]) == 0
+    run = RunFolder(tmp_path / "run").read_config()
+    assert (run.train.seed, run.train.max_steps, run.train.anchors) == (3, 1, 24)
+    assert run.data.files == (str(tmp_path / "ids.jsonl"),)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "local", "targets", "drafters"),
+    [
+        (8, (0, 1), [0, 1, 2, 3, 4], [5, 6, 7]),
+        (4, (0, 1), [0, 1, 0, 1, 0], [2, 3, 2]),
+        (1, (0, 1), [0] * 5, [0] * 3),
+        (0, (1, 2), [None] * 5, [None] * 3),
+        (4, (1, 2), [2] * 5, [3] * 3),
+    ],
+)
+def test_five_and_three_threads_spread_over_what_is_there(gpus, local, targets, drafters):
+    placement = place(RuntimeConfig(), gpus, *local)
+    assert [device.index for device in placement.targets] == targets
+    assert [device.index for device in placement.drafters] == drafters
+
+
+@pytest.mark.parametrize(
+    ("preset", "sizes", "parameters"),
+    [("qwen3-8b", (4096, 36, 151936), 1_048_626_432), ("qwen3.6-27b", (5120, 64, 248320), 1_730_213_120)],
+)
+def test_the_large_presets_are_the_published_drafters(preset, sizes, parameters):
+    run = RunConfig.from_settings(config.merge(config.read_preset(preset), {"data": {"files": ["x"]}}))
+    target = transformers.Qwen3Config(hidden_size=sizes[0], num_hidden_layers=sizes[1], vocab_size=sizes[2])
+    drafter = DrafterConfig.for_target(run.drafter, target, None)
+    assert sum(shape.numel() for shape in weight_shapes(drafter).values()) == parameters
+    assert drafter.target_layer_ids == default_taps(5, sizes[1])
+
+
+def test_the_exported_folder_has_the_published_names_and_fields(tmp_path):
+    drafter = export.load_drafter(REFERENCE / "sliding")
+    export.save_drafter(tmp_path / "out", drafter.config, dict(drafter.named_parameters()), torch.float32)
+    folders = tmp_path / "out", REFERENCE / "sliding"
+    torch.testing.assert_close(
+        *(load_file(folder / "model.safetensors") for folder in folders), atol=0, rtol=0
+    )
+    ours, theirs = (transformers.Qwen3Config.from_pretrained(folder).to_dict() for folder in folders)
+    assert ours["dflash_config"].pop("block_size") == 16
+    assert {key for key in theirs if ours[key] != theirs[key]} <= {"max_window_layers", "_name_or_path"}
+    assert json.loads((tmp_path / "out/config.json").read_text())["rope_theta"] == 1e6
+    assert export.load_config(tmp_path / "out") == drafter.config
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda tensors: tensors.pop("fc.weight"), "lacks the tensor fc.weight"),
+        (lambda tensors: tensors.update(d2t=torch.ones(1)), "holds d2t"),
+        (lambda tensors: tensors.update({"norm.weight": torch.ones(3)}), "norm.weight has shape [3]"),
+    ],
+)
+def test_a_drafter_folder_that_does_not_match_its_config_is_refused(change, complaint, tmp_path):
+    shutil.copy(REFERENCE / "full/config.json", tmp_path)
+    tensors = load_file(REFERENCE / "full/model.safetensors")
+    change(tensors)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=re.escape(complaint)):
+        export.load_drafter(tmp_path)
