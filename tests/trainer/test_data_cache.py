@@ -72,6 +72,17 @@ def test_a_damaged_entry_is_rebuilt(open_data, tmp_path, builds, name):
     assert len(builds) == 2
 
 
+def test_a_flipped_bit_is_never_trained_on(open_data, tmp_path):
+    expected = open_data()[1].input_ids.tolist()
+    (file,) = tmp_path.glob("cache/*/tokens.bin")
+    content = bytearray(file.read_bytes())
+    content[-8] ^= 2
+    file.write_bytes(content)
+    with pytest.raises(UserError, match="is damaged"):
+        open_data()[1]
+    assert open_data()[1].input_ids.tolist() == expected
+
+
 def test_what_a_killed_process_left_is_not_trusted(open_data, tmp_path, builds):
     open_data()
     (meta,) = tmp_path.glob("cache/*/meta.json")

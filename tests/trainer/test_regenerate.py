@@ -114,11 +114,12 @@ def test_two_jobs_cannot_share_a_file(tmp_path):
     [
         ({"input_ids": [1, 2], "loss_mask": [1, 1]}, "the record has token ids"),
         ({"messages": [{"role": "system", "content": "S"}]}, "it has no question"),
+        (chat("Q", "A", "\ud83d"), "the text holds half of a surrogate pair"),
         (chat("x" * 300), "its prompt has 319 tokens"),
     ],
 )
 def test_a_bad_record_stops_the_job_before_it_starts(tmp_path, regenerate, capsys, record, cause):
-    write(tmp_path / "in.jsonl", [RECORDS[0], record])
+    write(tmp_path / "in.jsonl", f"{json.dumps(RECORDS[0])}\n{json.dumps(record)}")
     assert regenerate() == 1
     assert not (tmp_path / "out.jsonl").exists()
     assert regenerate("--skip-bad-records") == 0

@@ -122,7 +122,12 @@ def _prompts(
             skip_bad_records=args.skip_bad_records,
         )
     else:
-        held_out = load_corpus(config, tokenizer, text_config.vocab_size).held_out
+        try:
+            held_out = load_corpus(config, tokenizer, text_config.vocab_size).held_out
+        except UserError as error:
+            raise UserError(
+                f"cannot find the run's held-out samples, so give --data FILE: {error}"
+            ) from error
         samples = (held_out[index] for index in range(len(held_out)))
         found = (Prompt.of_sample(ids.tolist(), mask.tolist()) for ids, mask in samples)
     prompts = list(islice(found, count + 1))

@@ -54,10 +54,7 @@ def run(args: argparse.Namespace) -> int:
     from dflash_train.target.loading import load_target, load_text_config, load_tokenizer
 
     files = find_files(args.files)
-    if args.output.exists() and any(args.output.samefile(file) for file in files):
-        raise UserError(f"--output {args.output} is one of the input files")
-    if args.output.suffix.lower() in (".gz", ".parquet"):
-        raise UserError(f"--output {args.output}: the output is plain JSON Lines, so name it .jsonl")
+    _check_output(args.output, [*files, *map(Path, args.files)])
     device, dtype = options.device_and_dtype(args)
     target = TargetConfig(model=args.target)
     context = context_length(load_text_config(target))
@@ -89,3 +86,12 @@ def run(args: argparse.Namespace) -> int:
             options.tell(f"{counts[key]:,} {text}" for key, text in _COUNTS.items() if counts[key])
         options.tell([f"{args.output} holds {journal.done:,} conversation(s)."])
     return 0
+
+
+def _check_output(output: Path, inputs: list[Path]) -> None:
+    if any(output.resolve().is_relative_to(path.resolve()) for path in inputs):
+        raise UserError(f"--output {output} is one of the input files, or in a folder of them")
+    if output.exists() and not output.is_file():
+        raise UserError(f"--output {output} is not a regular file")
+    if output.suffix.lower() in (".gz", ".parquet"):
+        raise UserError(f"--output {output}: the output is plain JSON Lines, so name it .jsonl")

@@ -3,8 +3,8 @@
 An entry is a folder named by a digest of everything that decides its contents:
 
     tokens.bin   every sample's tokens end to end, as `dataset.pack` gives them
-    index.bin    for each sample its length and its anchor candidates (little-endian uint32)
-    meta.json    the format's version, the report and the fingerprint
+    index.bin    for each sample its length, anchor candidates and CRC-32 (little-endian uint32)
+    meta.json    the format's version, the report, the fingerprint and the index's CRC-32
 
 It is built under another name and renamed, so an entry that exists is whole.
 """
@@ -16,7 +16,9 @@ import os
 import shutil
 import struct
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -136,10 +138,11 @@ def _write(
                 raise UserError(
                     f"the tokenizer gives id {largest}, but the target has only {vocab_size} embeddings"
                 )
-            packed, row = pack(ids, mask).tobytes(), struct.pack("<II", len(ids), count_candidates(mask))
+            packed = pack(ids, mask).tobytes()
+            row = struct.pack("<III", len(ids), count_candidates(mask), zlib.crc32(packed))
             tokens.write(packed)
             index.write(row)
-            digest.update(row + packed)
+            digest.update(struct.pack("<I", len(ids)) + packed)
             if report.samples % _PROGRESS_EVERY == 0:
                 progress(f"Tokenising: {report.samples:,} samples")
         _sync(tokens)
@@ -149,6 +152,7 @@ def _write(
     meta = {
         "version": FORMAT_VERSION,
         "fingerprint": digest.hexdigest(),
+        "index_crc32": zlib.crc32((folder / "index.bin").read_bytes()),
         "report": dataclasses.asdict(report),
     }
     with (folder / "meta.json").open("w") as file:
@@ -172,11 +176,12 @@ def _open(entry: Path) -> TokenDataset | None:
 def _load(entry: Path) -> TokenDataset:
     meta = json.loads((entry / "meta.json").read_bytes())
     report = Report(**meta["report"])
-    lengths, candidates = np.fromfile(entry / "index.bin", dtype="<u4").reshape(report.samples, 2).T
-    stored = (entry / "tokens.bin").stat().st_size / PACKED.itemsize
-    if meta["version"] != FORMAT_VERSION or not stored == report.tokens == lengths.sum(dtype=np.int64):
+    index = (entry / "index.bin").read_bytes()
+    found = (FORMAT_VERSION, zlib.crc32(index), (entry / "tokens.bin").stat().st_size)
+    if found != (meta["version"], meta["index_crc32"], report.tokens * PACKED.itemsize):
         raise ValueError(f"{entry} does not match its meta.json")
-    read = _TokenFile(entry / "tokens.bin")
+    lengths, candidates, checksums = np.frombuffer(index, dtype="<u4").reshape(report.samples, 3).T
+    read = _TokenFile(entry, lengths, checksums)
     return TokenDataset(
         read, lengths=lengths, candidates=candidates, report=report, fingerprint=meta["fingerprint"]
     )
@@ -185,10 +190,19 @@ def _load(entry: Path) -> TokenDataset:
 class _TokenFile:
     """Reads by position. With a memory map, resident memory would grow with every sample visited."""
 
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
+    def __init__(self, entry: Path, lengths: Ints, checksums: Ints) -> None:
+        self._entry = entry
+        self._lengths = lengths
+        self._ends = np.cumsum(lengths, dtype=np.int64)
+        self._checksums = checksums
+        self._descriptor = os.open(entry / "tokens.bin", os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
-    def __call__(self, start: int, stop: int) -> Ints:
-        data = os.pread(self._descriptor, (stop - start) * PACKED.itemsize, start * PACKED.itemsize)
-        return np.frombuffer(data, dtype=PACKED, count=stop - start)
+    def __call__(self, index: int) -> Ints:
+        size = int(self._lengths[index]) * PACKED.itemsize
+        data = os.pread(self._descriptor, size, int(self._ends[index]) * PACKED.itemsize - size)
+        if zlib.crc32(data) != self._checksums[index]:
+            with suppress(OSError):
+                (self._entry / "meta.json").unlink()
+            raise UserError(f"the data cache {self._entry} is damaged; the next start builds it again")
+        return np.frombuffer(data, dtype=PACKED)

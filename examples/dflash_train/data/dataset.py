@@ -84,25 +84,23 @@ class TokenDataset:
 
     def __init__(
         self,
-        read: Callable[[int, int], Ints],
+        read: Callable[[int], Ints],
         *,
         lengths: Ints,
         candidates: Ints,
         report: Report,
         fingerprint: str,
     ) -> None:
-        """`read(start, stop)` returns that range of all samples' packed tokens, laid end to end."""
+        """`read(index)` returns that sample, packed."""
         self.lengths = lengths.astype(np.int64)
         self.candidates = candidates.astype(np.int64)
         self.report = report
         self.fingerprint = fingerprint
         self._read = read
-        self._ends = np.cumsum(self.lengths)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Sample:
-        stop = int(self._ends[index])
-        packed = torch.from_numpy(self._read(stop - int(self.lengths[index]), stop).astype(np.int64))
+        packed = torch.from_numpy(self._read(index).astype(np.int64))
         return Sample(packed >> 1, (packed & 1).bool())

@@ -53,6 +53,7 @@ def find_files(files: Files) -> list[Path]:
                 file
                 for file in sorted(path.rglob("*"))
                 if file.name.lower().endswith(_SUFFIXES)
+                and not file.is_dir()
                 and not any(part.startswith(".") for part in file.relative_to(path).parts)
             ]
             if not inside:

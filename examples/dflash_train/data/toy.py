@@ -38,7 +38,7 @@ def synthetic(
     tokens = np.concatenate(rows)
     trained = sum(int(mask.sum()) for mask in masks)
     return TokenDataset(
-        lambda start, stop: tokens[start:stop],
+        rows.__getitem__,
         lengths=lengths,
         candidates=np.array([count_candidates(mask) for mask in masks]),
         report=Report(records=count, samples=count, tokens=len(tokens), trained_tokens=trained),

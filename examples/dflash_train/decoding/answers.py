@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -38,10 +39,13 @@ class Prompter:
             raise UserError(f"--max-new-tokens must be less than the target's context of {context} tokens")
 
     def check(self, conversation: Conversation) -> None:
-        """Raises BadRecord unless at least the first answer can be generated."""
-        self.chat.render(conversation, self._room)
-        if next(self.rewrite(conversation, Counter()), None) is None:
+        """A dry run, so that BadRecord is raised now and not hours into a job."""
+        rewrite = self.rewrite(conversation, Counter())
+        if next(rewrite, None) is None:
             raise BadRecord("it has no question for the target to answer")
+        with suppress(StopIteration):
+            while True:
+                rewrite.send({"role": "assistant", "content": "Yes."})
 
     def rewrite(
         self, conversation: Conversation, counts: Counter[str]
