@@ -12,7 +12,7 @@ FLEX_ON_CPU = Path(__file__).with_name("flex_on_cpu.py")
 STEPS = 8
 # Samples differ in their number of anchors as well as in length.
 RAGGED = ["--set", "train.anchors=64", "--set", "runtime.row_anchors=96"]
-# The context, the layer, the final norm, a chunk of the loss, and the update for tensors of one line and of more.
+# The context, the layer, the final norm, a chunk of the loss, and the update (the smallest tensors apart).
 GRAPHS = 6
 
 

@@ -1,0 +1,113 @@
+"""One target and one drafter, each alone on the card, and from them a projection for eight GPUs."""
+
+import dataclasses
+import importlib.util
+import itertools
+
+import numpy as np
+import torch
+from common import DEVICE, ragged_corpus, release_memory, serve, settings_for, timed, wait_for_turn
+from step import Drafting, rehearse, update
+
+import torch_threadsafe
+from dflash_train.config import TargetConfig
+from dflash_train.devices import compute_dtype
+from dflash_train.schedule import Schedule, deal
+from dflash_train.target.loading import load_target
+from dflash_train.target.tapping import TappedTarget, truncate
+
+GPUS = 8
+
+
+def build_target(run, taps):
+    model = load_target(run.target, DEVICE, compute_dtype(run.runtime, [DEVICE]))
+    return TappedTarget(truncate(model, taps), taps, DEVICE, run)
+
+
+def rehearse_target(run):
+    """Compile and tune with four layers, among which is every kind, and a small vocabulary."""
+    small = TargetConfig(random=run.target.random | {"num_hidden_layers": 4, "vocab_size": 1024})
+    build_target(dataclasses.replace(run, target=small), [3])
+
+
+def link_bytes_per_second():
+    """Pinned host memory to the card: a stand-in for the PCIe link between two cards."""
+    source = torch.empty(2**27, dtype=torch.uint8, pin_memory=DEVICE.type == "cuda")
+    destination = torch.empty_like(source, device=DEVICE)
+    return len(source) / min(timed(lambda: destination.copy_(source, non_blocking=True))[1] for _ in range(3))
+
+
+def project(job, target_seconds, drafter_seconds, update_seconds, exchange_seconds):
+    """The seconds a step for each number of target GPUs, with rows dealt as the trainer deals them."""
+    seconds = {}
+    for targets in range(1, GPUS):
+        drafters = GPUS - targets
+        shares = np.zeros(drafters)
+        for drafter, plan in deal(job.rows, drafters):
+            shares[drafter] += drafter_seconds[job.rows.index(plan)]
+        drafting = shares.max() + update_seconds / drafters + (exchange_seconds if drafters > 1 else 0)
+        seconds[targets] = max(target_seconds / targets, drafting)
+    return seconds
+
+
+def measure(size):
+    torch_threadsafe.install()
+    run, config = settings_for(size)
+    rehearse_target(run)
+    release_memory()
+    rehearse(run, config)
+    wait_for_turn()
+    schedule = Schedule(run, ragged_corpus(run, config))
+    [job] = itertools.islice(schedule.jobs(), 1)
+    drafting = Drafting(run, config)
+    replica, features = drafting.replica, drafting.features
+
+    def pack(plan):
+        return replica.pack(schedule.documents(job, plan))
+
+    # Each row starts on an idle device, so that the host's time is its own and not time spent blocked.
+    drafting.step()
+    replica.warm_up()
+    drafter = np.array(
+        [timed(lambda row=row: replica.add_row(row, features, train=True)) for row in map(pack, job.rows)]
+    )
+    update_host, update_seconds = timed(lambda: update(drafting.optimiser, replica))
+    weight_bytes = sum(weight.nbytes for weight in replica.drafter.parameters())
+    rows = list(map(pack, job.rows))
+    packing = timed(lambda: list(map(pack, job.rows)))[0]
+    drafting = replica = None
+    release_memory()
+    tapper = build_target(run, config.target_layer_ids)
+    for row in rows[:4]:
+        tapper.fill(row, features)
+    target = np.array([timed(lambda row=row: tapper.fill(row, features)) for row in rows])
+
+    link = link_bytes_per_second()
+    transfer, exchange = job.tokens * features.tapped[0].nbytes / link, 2 * weight_bytes / link
+    host = {"target": target[:, 0].sum() + packing, "drafter": drafter[:, 0].sum(), "update": update_host}
+    seconds = project(job, target[:, 1].sum() + transfer, drafter[:, 1], update_seconds, exchange)
+    return {
+        "linear_attention_kernels": importlib.util.find_spec("fla") is not None,
+        "samples": run.train.batch_size,
+        "tokens": job.tokens,
+        "anchors": sum(plan.anchors for plan in job.rows),
+        "target_tokens_per_second": job.tokens / target[:, 1].sum(),
+        "drafter_tokens_per_second": job.tokens / (drafter[:, 1].sum() + update_seconds),
+        "host_ms_a_step": {role: 1000 * value for role, value in host.items()},
+        "link_gb_per_second": link / 1e9,
+        "transfer_ms_a_step": 1000 * transfer,
+        "exchange_ms_a_step": 1000 * exchange,
+        "projection": [
+            {
+                "targets": targets,
+                "drafters": GPUS - targets,
+                "tokens_per_second": job.tokens / step,
+                "gil_load": sum(host.values()) / step,
+            }
+            for targets, step in seconds.items()
+        ],
+    }
+
+
+if __name__ == "__main__":
+    serve(measure)

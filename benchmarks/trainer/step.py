@@ -1,0 +1,118 @@
+"""One drafter step of ours (masks, forward, backward, clipping, AdamW), checked against plain fp32."""
+
+import dataclasses
+import os
+
+import numpy as np
+import torch
+from common import DEVICE, release_memory, serve, settings_for, time_step, wait_for_turn
+
+import torch_threadsafe
+from dflash_train.devices import compute_dtype
+from dflash_train.distributed import World
+from dflash_train.drafter.model import initial_weights
+from dflash_train.drafter.objective import Totals
+from dflash_train.drafter.rows import Document, draw_anchors
+from dflash_train.optimiser import ShardedAdamW
+from dflash_train.replica import Borrowed, Features, Replica
+
+# bfloat16 keeps 8 bits, and a gradient has passed through some dozens of roundings.
+GRADIENT_TOLERANCE, LOSS_TOLERANCE = 0.05, 1e-3
+
+
+class Drafting:
+    """A replica and its optimiser, as the trainer builds them, with random tapped states."""
+
+    def __init__(self, run, config):
+        self.run, self.config = run, config
+        dtype = compute_dtype(run.runtime, [DEVICE])
+        self.optimiser = ShardedAdamW(run, initial_weights(config, 0, DEVICE), [DEVICE], dtype, World())
+        head = torch.randn(config.vocab_size, config.hidden_size, device=DEVICE, dtype=dtype).mul_(0.02)
+        self.borrowed = Borrowed(head, head[0].clone())
+        self.replica = Replica(run, config, self.optimiser.weights[DEVICE], self.borrowed)
+        self.features = self.replica.new_features()
+        self.features.tapped.normal_()
+        self.features.anchor_embeddings.normal_(std=0.02)
+        self._generator = np.random.default_rng(0)
+
+    def document(self, length, anchors):
+        trained = np.ones(length, bool)
+        input_ids = self._generator.integers(0, self.config.vocab_size, length)
+        return Document(input_ids, trained, draw_anchors(trained, anchors, self._generator))
+
+    def step(self):
+        row = self.replica.pack([self.document(self.run.data.max_length, self.run.train.anchors)])
+        self.replica.add_row(row, self.features, train=True)
+        update(self.optimiser, self.replica)
+
+
+def update(optimiser, replica):
+    optimiser.step([replica.gradients()], replica.totals[0], replica.totals[1], 1e-4)
+    replica.reset()
+
+
+def check_against_plain(drafting):
+    """A full row and a short packed one, again in float32, uncompiled and with the dense mask."""
+    run, tuned = drafting.run, drafting.replica
+    plain_runtime = dataclasses.replace(run.runtime, compile_mode="none", attention="dense")
+    weights = {name: weight.float() for name, weight in drafting.optimiser.weights[DEVICE].items()}
+    borrowed = Borrowed(*(tensor.float() for tensor in drafting.borrowed))
+    plain = Replica(dataclasses.replace(run, runtime=plain_runtime), drafting.config, weights, borrowed)
+    tapped, embeddings = (tensor.float() for tensor in drafting.features)
+    length, anchors = run.data.max_length, run.train.anchors
+    for sizes in ([(length, anchors)], [(length // 5, anchors // 5), (length // 7, anchors // 7)]):
+        documents = [drafting.document(*size) for size in sizes]
+        tuned.add_row(tuned.pack(documents), drafting.features, train=True)
+        token = block = 0
+        for document in documents:  # Alone, and a few blocks at a time: the dense scores are large.
+            for some in np.array_split(document.anchors, 1 + len(document.anchors) // 64):
+                row = plain.pack([document._replace(anchors=some)])
+                plain.add_row(row, Features(tapped[token:], embeddings.roll(-block, 0)), train=True)
+                block += len(some)
+            token += len(document.input_ids)
+    ours, theirs = (Totals(*replica.totals.tolist()).loss for replica in (tuned, plain))
+    gradients = tuned.gradients()
+    errors = {
+        name: float((gradients[name] - exact).norm() / exact.norm())
+        for name, exact in plain.gradients().items()
+    }
+    loss_error = abs(ours / theirs - 1)
+    return {
+        "loss_error": loss_error,
+        "gradient_error": max(errors.values()),
+        "agrees": loss_error < LOSS_TOLERANCE
+        and all(error < GRADIENT_TOLERANCE for error in errors.values()),
+    }
+
+
+def print_profile(step):
+    with torch.profiler.profile() as profile:
+        step()
+        torch.cuda.synchronize()
+    kernels = [
+        event for event in profile.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    for event in sorted(kernels, key=lambda event: -event.device_time_total)[:45]:
+        print(f"{event.device_time_total / 1000:8.2f} ms {event.count:4} x {event.key[:120]}")
+
+
+def rehearse(run, config):
+    """Compile with a single layer, which needs little memory and serves for all of them."""
+    Drafting(run, dataclasses.replace(config, layer_types=config.layer_types[:1])).step()
+
+
+def measure(size):
+    torch_threadsafe.install()
+    run, config = settings_for(size)
+    rehearse(run, config)
+    wait_for_turn()
+    drafting = Drafting(run, config)
+    result = time_step(drafting.step)
+    if os.environ.get("PROFILE"):
+        print_profile(drafting.step)
+    release_memory()
+    return result | check_against_plain(drafting)
+
+
+if __name__ == "__main__":
+    serve(measure)
