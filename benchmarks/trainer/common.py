@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import json
+import os
 import statistics
 import sys
 import time
@@ -92,6 +93,20 @@ def time_step(step, warm_up=5, repeats=15):
         "ms_range": [1000 * min(seconds), 1000 * max(seconds)],
         "peak_gib": torch.cuda.max_memory_allocated() / GIB,
     }
+
+
+def print_profile(step):
+    """With PROFILE=1 in the environment, list the kernels that `step` spends most time in."""
+    if not os.environ.get("PROFILE"):
+        return
+    with torch.profiler.profile() as profile:
+        step()
+        torch.cuda.synchronize()
+    kernels = [
+        event for event in profile.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    for event in sorted(kernels, key=lambda event: -event.device_time_total)[:45]:
+        print(f"{event.device_time_total / 1000:8.2f} ms {event.count:4} x {event.key[:120]}")
 
 
 def release_memory():

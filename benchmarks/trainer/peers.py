@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import sys
+from unittest import mock
 
 import torch
 import transformers
@@ -71,10 +72,7 @@ def specforge(run, config):
 
 def speculators(run, config):
     """Its own recipe (float32 weights under autocast, a compiled forward, a teacher head), with AdamW."""
-    skip_initialisers("speculators", "speculators.models")
-    sys.modules["speculators"].SpeculatorModelConfig = importlib.import_module(
-        "speculators.config"
-    ).SpeculatorModelConfig
+    sys.modules["speculators.train.data"] = mock.MagicMock()  # Its data loader imports a server's client.
     from speculators.losses import resolve_loss_config
     from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
 

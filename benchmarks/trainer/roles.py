@@ -6,7 +6,16 @@ import itertools
 
 import numpy as np
 import torch
-from common import DEVICE, ragged_corpus, release_memory, serve, settings_for, timed, wait_for_turn
+from common import (
+    DEVICE,
+    print_profile,
+    ragged_corpus,
+    release_memory,
+    serve,
+    settings_for,
+    timed,
+    wait_for_turn,
+)
 from step import Drafting, rehearse, update
 
 import torch_threadsafe
@@ -81,6 +90,7 @@ def measure(size):
     for row in rows[:4]:
         tapper.fill(row, features)
     target = np.array([timed(lambda row=row: tapper.fill(row, features)) for row in rows])
+    print_profile(lambda: tapper.fill(rows[len(rows) // 2], features))
 
     link = link_bytes_per_second()
     transfer, exchange = job.tokens * features.tapped[0].nbytes / link, 2 * weight_bytes / link

@@ -107,7 +107,8 @@ def report_threads(result):
         f"  {speed:,.0f} tokens/s: {speed / allowed:.3f} of the {allowed:,.0f} that the roles allow alone\n"
         f"  reserved memory {before:.2f} -> {after:.2f} GiB; {result['recompiles']} compiles after step 1\n"
         f"  real: {result['real_target_tokens']:.1%} of target tokens, "
-        f"{result['real_drafter_tokens']:.1%} of drafter tokens, {result['real_anchors']:.1%} of anchor slots\n"
+        f"{result['real_drafter_tokens']:.1%} of drafter tokens, "
+        f"{result['real_anchors']:.1%} of anchor slots\n"
         f"  loss {result['loss'][0]:.2f} -> {result['loss'][1]:.2f}, {result['skipped']} steps skipped\n"
         f"  threads' CPU time a step: {host_times(result)}"
     )

@@ -1,11 +1,10 @@
 """One drafter step of ours (masks, forward, backward, clipping, AdamW), checked against plain fp32."""
 
 import dataclasses
-import os
 
 import numpy as np
 import torch
-from common import DEVICE, release_memory, serve, settings_for, time_step, wait_for_turn
+from common import DEVICE, print_profile, release_memory, serve, settings_for, time_step, wait_for_turn
 
 import torch_threadsafe
 from dflash_train.devices import compute_dtype
@@ -85,17 +84,6 @@ def check_against_plain(drafting):
     }
 
 
-def print_profile(step):
-    with torch.profiler.profile() as profile:
-        step()
-        torch.cuda.synchronize()
-    kernels = [
-        event for event in profile.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA
-    ]
-    for event in sorted(kernels, key=lambda event: -event.device_time_total)[:45]:
-        print(f"{event.device_time_total / 1000:8.2f} ms {event.count:4} x {event.key[:120]}")
-
-
 def rehearse(run, config):
     """Compile with a single layer, which needs little memory and serves for all of them."""
     Drafting(run, dataclasses.replace(config, layer_types=config.layer_types[:1])).step()
@@ -108,8 +96,7 @@ def measure(size):
     wait_for_turn()
     drafting = Drafting(run, config)
     result = time_step(drafting.step)
-    if os.environ.get("PROFILE"):
-        print_profile(drafting.step)
+    print_profile(drafting.step)
     release_memory()
     return result | check_against_plain(drafting)
 

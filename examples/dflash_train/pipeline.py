@@ -101,8 +101,10 @@ class Pipeline:
         self._threads: list[threading.Thread] = []
 
     def __enter__(self) -> "Pipeline":
-        for worker in (*self._targets, *self._replicas):
-            Mark(worker.device).hold_host()  # Weights and buffers were made on the caller's streams.
+        for device in {target.device for target in self._targets} | {
+            replica.device for replica in self._replicas
+        }:
+            Mark(device).hold_host()  # Weights and buffers were made on the caller's streams.
         for index in range(len(self._targets)):
             self._start(f"target-{index}", self._feed, index, TARGET_REMEDIES)
         for index in range(len(self._replicas)):

@@ -62,6 +62,11 @@ class Replica:
         self._head = nn.Parameter(borrowed.head, requires_grad=False)
         self._mask_embedding = borrowed.mask_embedding
         self._compiler = Compiler(run.runtime, self.device)
+        self._score: Callable[..., tuple[Tensor, Tensor, Tensor]] = partial(self._compiler.run, score_chunk)
+        if self.device.type == "cuda" and run.runtime.compile_mode != "none":
+            from dflash_train.drafter import loss_kernel
+
+            self._score = loss_kernel.score_chunk
         self._build_mask: Callable[[Row, int | None, torch.device], Mask] = masks.dense_mask
         self.padding = Padding(tokens=2, blocks=2)  # Dynamo would compile a length of 1 apart.
         if uses_flex(run.runtime, self.device):
@@ -119,7 +124,7 @@ class Replica:
             upload(row.weights, self.device),
             chunk=self._run.runtime.loss_chunk,
             with_gradient=train,
-            score=partial(self._compiler.run, score_chunk),
+            score=self._score,
         )
         self.totals += totals
         if train:

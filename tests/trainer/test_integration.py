@@ -1,6 +1,7 @@
 """The compiled 5+3 trainer, each time in a fresh process: the library's integration test."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -33,11 +34,15 @@ def test_the_flex_path_compiles_each_part_once_and_gives_the_oracles_losses(orac
     assert used["graphs"] == GRAPHS
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="the race is certain only on torch 2.11")
+@pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="shows the races of torch 2.11")
 def test_the_flex_path_fails_without_install(tmp_path):
-    status, output = finished(FLEX_ON_CPU, *tiny(tmp_path, *RAGGED, "--no-threadsafe", steps=STEPS))
-    assert status != 0
-    assert "using FX to symbolically trace a dynamo-optimized function" in output
+    for attempt in range(3):  # Nothing here forces the threads to collide, though they nearly always do.
+        flags = tiny(tmp_path / str(attempt), *RAGGED, "--no-threadsafe", steps=STEPS)
+        status, output = finished(FLEX_ON_CPU, *flags)
+        if status != 0:
+            break
+    # Once a thread has died of the FX error, another's compile may crash before that error is shown.
+    assert status == -signal.SIGSEGV or "using FX to symbolically trace a dynamo-optimized function" in output
 
 
 def test_the_dense_path_through_inductor_gives_the_oracles_losses(oracle, tmp_path):

@@ -1,7 +1,7 @@
 """Attention under either form of mask: dense for SDPA, or block lists for flex_attention."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -67,10 +67,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None) -> 
             mask_mod=visibility(mask.bounds),
         )
         # With symbolic lengths Inductor cannot see that they are whole tiles, and would check every load.
-        attended = flex_attention(
-            q, k, v, block_mask=block_mask, enable_gqa=True, kernel_options={"IS_DIVISIBLE": True}
-        )
+        options: Any = {"IS_DIVISIBLE": True}
+        attended = flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True, kernel_options=options)
         assert isinstance(attended, Tensor)
     else:
         attended = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
-    return attended[0].transpose(0, 1)
+    return attended.squeeze(0).transpose(0, 1)

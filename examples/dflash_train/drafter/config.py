@@ -162,7 +162,8 @@ class DrafterConfig:
         hidden = target.hidden_size
         head_dim = shape.head_dim or (128 if hidden >= 1024 else 64 if hidden >= 128 else 16)
         heads = shape.attention_heads or max(1, min(32, hidden // head_dim))
-        layer_types = shape.layer_types or ("full_attention",) * shape.layers
+        full: tuple[LayerType, ...] = ("full_attention",)
+        layer_types = shape.layer_types or full * shape.layers
         mask_token_id = shape.mask_token_id
         return cls(
             hidden_size=hidden,

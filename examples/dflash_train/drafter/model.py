@@ -39,7 +39,7 @@ def rotary_table(config: DrafterConfig, positions: Tensor) -> Tensor:
 
 def _rotate(heads: Tensor, table: Tensor) -> Tensor:
     # A flip swaps the halves by indexing alone, so that it fuses with the norm before it.
-    swapped = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    swapped: Tensor = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
     return (heads * table[:, None, 0] + swapped * table[:, None, 1]).to(heads.dtype)
 
 

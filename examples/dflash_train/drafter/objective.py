@@ -44,8 +44,7 @@ def score_chunk(
     peak, likeliest = logits.max(dim=-1, keepdim=True)
     log_total = peak + (logits - peak).exp().sum(dim=-1, keepdim=True).log()
     is_label = torch.arange(len(head), device=head.device) == labels[:, None]
-    # A masked sum, unlike a gather, fuses into the passes above, so the gradient can overwrite the logits.
-    losses = log_total[:, 0] - torch.where(is_label, logits, 0).sum(dim=-1)
+    losses = (log_total - logits.gather(1, labels[:, None]))[:, 0]
     gradient = ((logits - log_total).exp() - is_label.float()) * weights[:, None]
     return losses, likeliest[:, 0], gradient.to(hidden.dtype)
 

@@ -62,9 +62,10 @@ def load_target(
         if target.model is None:
             model = _random_target(load_text_config(target), torch.device(device), dtype)
         else:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 target.model, dtype=dtype, output_loading_info=True
             )
+            model, report = loaded
             if missing := sorted(report["missing_keys"]):
                 raise ValueError(f"{len(missing)} tensors are missing, among them {missing[0]}")
     return model.to(device).eval().requires_grad_(False)

@@ -1,0 +1,52 @@
+"""`objective.score_chunk` for a GPU: one Triton kernel that turns the logits into their gradient in place.
+
+Inductor's kernel reads the logits three times and writes the gradient beside them; this one reads them
+twice and needs half the memory. Import this module only where Triton is installed.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK, _WARPS = 8192, 16
+
+
+@triton.jit
+def _cross_entropy(logits, labels, weights, losses, likeliest, VOCAB: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    slot = tl.program_id(0).to(tl.int64)
+    row = logits + slot * VOCAB
+    label, weight = tl.load(labels + slot).to(tl.int32), tl.load(weights + slot)
+    label_logit = tl.load(row + label).to(tl.float32)
+
+    peak, total = float("-inf"), 0.0
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        values = tl.load(row + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(values))
+        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(values - new_peak))
+        peak = new_peak
+    log_total = peak + tl.log(total)
+    tl.store(losses + slot, log_total - label_logit)
+    tl.debug_barrier()  # No thread may overwrite the label's logit before it has been read.
+
+    first_peak = tl.full([BLOCK], VOCAB, tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        values = tl.load(row + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
+        first_peak = tl.minimum(first_peak, tl.where(values == peak, tokens, VOCAB))
+        gradient = (tl.exp(values - log_total) - tl.where(tokens == label, 1.0, 0.0)) * weight
+        tl.store(row + tokens, gradient, tokens < VOCAB)
+    tl.store(likeliest + slot, tl.min(first_peak))
+
+
+def score_chunk(
+    hidden: Tensor, head: Tensor, labels: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    logits = hidden @ head.T
+    losses, likeliest = torch.empty_like(weights), torch.empty_like(labels)
+    with torch.cuda.device_of(logits):
+        _cross_entropy[(len(logits),)](
+            logits, labels, weights, losses, likeliest, len(head), _BLOCK, num_warps=_WARPS
+        )
+    return losses, likeliest, logits
