@@ -27,9 +27,9 @@ class Prompt(NamedTuple):
         return cls(ids[:start], ids[start : [*mask, False].index(False, start)])
 
     def default_limit(self, most: int, stops: Collection[int]) -> int:
-        """An answer that breaks off without a stop token is decoded as far as it goes."""
+        """An answer that breaks off without a stop token is decoded as far as it goes, or for one round."""
         broken_off = self.answer and not any(token in stops for token in self.answer)
-        return min(most, len(self.answer)) if broken_off else most
+        return min(most, max(2, len(self.answer))) if broken_off else most
 
 
 @dataclass(frozen=True, kw_only=True)
