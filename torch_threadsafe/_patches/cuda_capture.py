@@ -1,0 +1,152 @@
+"""While one thread captures a CUDA graph, ordinary calls in the others break it, or break themselves.
+
+A device-wide synchronise invalidates the capture ("operation failed due to a previous error during
+capture"). Emptying the allocator's cache trips its assertions. Where the random generator has one capture
+state for the process, another thread's draw raises "Offset increment outside graph capture", and two
+replays can be handed the same random numbers. Here those calls pause until the capture is over.
+"""
+
+import functools
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from threading import get_ident
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .._patch import NotNeeded, Patch
+from .._primitives.capture import PATIENCE_SECONDS, gate, recording
+from .._primitives.edits import Edits
+from .._primitives.forks import ForkSafeLock
+from .._primitives.threads import other_threads
+
+patch = Patch("cuda_capture", "other threads' synchronising and random draws pause during a graph capture")
+
+_DRAIN_SECONDS = 0.05
+
+
+@patch.step("torch.cuda.graphs")
+def _pause_others(edits: Edits, graphs: ModuleType) -> None:
+    if not torch.backends.cuda.is_built():
+        raise NotNeeded("this torch is built without CUDA")
+    draws = RandomOperators() if _generator_has_one_capture_state() else None
+
+    def begin(wrapped: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with ExitStack() as held:
+            held.enter_context(recording)
+            company = bool(other_threads())
+            if company and draws is not None:
+                draws.pass_through_gate()
+            gate.close()
+            held.callback(gate.open)
+            if company:
+                torch.cuda.synchronize()  # capturing resets the seed that running graphs read
+                # Autograd's device thread may be waiting at the gate on another thread's behalf.
+                held.enter_context(torch.autograd.set_multithreading_enabled(False))
+            wrapped(*args, **kwargs)
+            graph._threadsafe_held, graph._threadsafe_device = held.pop_all(), torch.cuda.current_device()
+
+    def end(wrapped: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with vars(graph).pop("_threadsafe_held", ExitStack()):
+            wrapped(*args, **kwargs)
+
+    edits.wrap(graphs.CUDAGraph, "capture_begin", begin)
+    edits.wrap(graphs.CUDAGraph, "capture_end", end)
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+        edits.wrap(torch._C, name, _inside_gate)
+    for name in ("_cuda_emptyCache", "_accelerator_emptyCache"):
+        edits.wrap(torch._C, name, _between_recordings)
+    if draws is not None:
+        edits.wrap(graphs.CUDAGraph, "replay", _replay)
+        edits.on_undo(draws.restore)
+
+
+def _generator_has_one_capture_state() -> bool:
+    header = Path(torch.__file__).parent / "include/ATen/cuda/CUDAGeneratorImpl.h"
+    return not header.exists() or b"bool capturing_" in header.read_bytes()
+
+
+def _inside_gate(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with gate:
+        return wrapped(*args, **kwargs)
+
+
+def _between_recordings(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    # Giving up is harmless: the allocator keeps its cache during a recording in any case.
+    if recording.acquire(timeout=PATIENCE_SECONDS):
+        try:
+            wrapped(*args, **kwargs)
+        finally:
+            recording.release()
+
+
+class RandomOperators:
+    """Sends the operators that draw random numbers through the gate, whoever calls them.
+
+    Each then costs a call into Python, so this happens only once a graph is captured beside another thread.
+    It then stays, because the dispatcher cannot drop a kernel safely while it is in use.
+    """
+
+    def __init__(self, backend: str = "CUDA") -> None:
+        self._backend = backend
+        self._library: Any = None
+
+    def pass_through_gate(self) -> None:
+        if self._library is not None:
+            return
+        keys = torch._C.DispatchKey
+        backend, below = (
+            getattr(keys, self._backend),
+            torch._C._dispatch_keyset_full_after(keys.BackendSelect),
+        )
+
+        def kernel(operator: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not keyset.has(backend):
+                return operator.redispatch(keyset & below, *args, **kwargs)
+            with gate:
+                return operator.redispatch(keyset & below, *args, **kwargs)
+
+        # Every thread's calls pass BackendSelect. Only factories have a kernel there, and they draw through
+        # the operators that get one here.
+        self._library = torch.library.Library("aten", "IMPL")
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key(self._backend):
+            namespace, _, overload = name.partition("::")
+            if namespace == "aten" and not torch._C._dispatch_has_kernel_for_dispatch_key(
+                name, "BackendSelect"
+            ):
+                packet, _, variant = overload.partition(".")
+                operator = getattr(getattr(torch.ops.aten, packet), variant or "default")
+                if torch.Tag.nondeterministic_seeded in operator.tags:
+                    self._library.impl(
+                        operator, functools.partial(kernel, operator), "BackendSelect", with_keyset=True
+                    )
+        time.sleep(_DRAIN_SECONDS)  # for draws that were already past this point
+
+    def restore(self) -> None:
+        if self._library is not None:
+            self._library._destroy()
+
+
+_drawing = ForkSafeLock()  # held while a graph that draws is launched; a leaf
+_last_to_draw: dict[int, tuple[int, Any]] = {}  # by device: the thread, and its stream
+
+
+def _replay(wrapped: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """All graphs on a device read their seed from one tensor, which each replay that draws fills first."""
+    with gate:
+        if not getattr(graph, "_threadsafe_draws", True):
+            wrapped(*args, **kwargs)
+            return
+        device = getattr(graph, "_threadsafe_device", torch.cuda.current_device())
+        generator, stream = torch.cuda.default_generators[device], torch.cuda.current_stream(device)
+        with _drawing:
+            thread, earlier_stream = _last_to_draw.get(device, (None, stream))
+            if thread != get_ident() and earlier_stream != stream:
+                stream.wait_stream(earlier_stream)
+            offset = generator.get_offset()
+            wrapped(*args, **kwargs)
+            graph._threadsafe_draws = generator.get_offset() != offset
+            if graph._threadsafe_draws:
+                _last_to_draw[device] = get_ident(), stream

@@ -1,0 +1,244 @@
+"""`mode="reduce-overhead"` keeps a tree of CUDA graphs per thread, but only in part.
+
+The tree may exist only for the thread that imported it (an AssertionError in `get_obj`). A compiled function
+stays bound to the tree of its first caller, so a second thread overwrites the first one's inputs and
+outputs. And steps are counted for the process, so one thread's call ends another's step ("accessing tensor
+output of CUDAGraphs that has been overwritten"). Here each thread has its own graphs, pool and steps.
+"""
+
+import functools
+import threading
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .._errors import ThreadSafetyWarning
+from .._patch import Patch
+from .._primitives import capture
+from .._primitives.edits import Edits, expect_parameters
+from .._primitives.per_thread import PerThread, add_reference, at_thread_exit
+from .._primitives.rewrite import redirect, uses, wrap_in_place
+from .._primitives.swap import swapped
+from .._primitives.threads import other_threads
+from .._stats import count
+
+patch = Patch("cudagraph_trees", 'each thread has its own graphs and steps under mode="reduce-overhead"')
+
+_TREES = "torch._inductor.cudagraph_trees"
+_Compiled = Callable[[list[Any]], Any]
+
+
+# Steps
+
+_steps: PerThread[int] = PerThread(0)
+
+
+class _Generation(int):
+    """Dynamo adds one to its counter at each compiled call. This notes the thread that does."""
+
+    def __add__(self, other: int) -> "_Generation":
+        _steps.set(_steps.get() + other)
+        return _Generation(int(self) + other)
+
+
+class _OwnSteps:
+    generation = _steps.as_property()
+    mark_step_counter = PerThread(0).as_property()
+
+
+@patch.step(_TREES, "torch._dynamo.mutation_guard")
+def _count_steps_per_thread(edits: Edits, trees: ModuleType, mutation_guard: ModuleType) -> None:
+    tracker = mutation_guard.GenerationTracker
+
+    def count_as(kind: type[int]) -> None:
+        tracker.generation = kind(tracker.generation)
+
+    def clear(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        wrapped(*args, **kwargs)
+        count_as(_Generation)
+
+    edits.on_undo(lambda: count_as(int))
+    count_as(_Generation)
+    edits.wrap(tracker if isinstance(tracker, type) else type(tracker), "clear", clear)
+    edits.replace(trees, "MarkStepBox", _OwnSteps())
+    redirect(edits, trees.CUDAGraphTreeManager.get_curr_generation, {"GenerationTracker": _OwnSteps()})
+
+
+# Trees
+
+
+@patch.step(_TREES)
+def _give_each_thread_a_tree(edits: Edits, trees: ModuleType) -> None:
+    if hasattr(trees, "_initialize_tls"):  # which does this
+        return
+    expect_parameters(trees.get_obj, "local", "attr_name")
+    fresh: dict[str, Callable[[], Any]] = {
+        "tree_manager_containers": dict,
+        "tree_manager_locks": lambda: defaultdict(threading.Lock),
+    }
+    state: PerThread[dict[str, Any]] = PerThread(
+        factory=lambda: {name: getattr(trees.local, name, make()) for name, make in fresh.items()}
+    )
+    for stashed in vars(trees.local).values():  # or the process crashes if the importing thread ends
+        add_reference(stashed)
+    edits.replace(trees, "get_obj", lambda local, attr_name: state.get()[attr_name])
+    redirect(edits, trees.reset_cudagraph_trees, {"torch._C._is_key_in_tls": lambda key: True})
+
+
+@patch.step(_TREES, "torch._inductor.output_code")
+def _find_tree_at_run_time(edits: Edits, trees: ModuleType, output_code: ModuleType) -> None:
+    """A backward pass that has no graph tells the tree that it has run: the tree of its own caller."""
+
+    class CallersTree:
+        def __init__(self, device_index: int, create_if_none_exists: bool) -> None:
+            self.set_to_running_backward = functools.partial(_backward_has_run, trees, device_index)
+
+    if uses(output_code.maybe_handle_backward_generation, "get_manager"):
+        redirect(edits, output_code.maybe_handle_backward_generation, {f"{_TREES}.get_manager": CallersTree})
+
+
+def _backward_has_run(trees: ModuleType, device_index: int) -> None:
+    if (manager := trees.get_manager(device_index, create_if_none_exists=False)) is not None:
+        manager.set_to_running_backward()
+
+
+# Graphs
+
+
+class _Graphs:
+    """One thread's graphed functions, by the function that all threads call."""
+
+    def __init__(self) -> None:
+        self.functions: weakref.WeakKeyDictionary[_Compiled, _Compiled] = weakref.WeakKeyDictionary()
+        trees = torch._inductor.cudagraph_trees
+        self._containers = trees.get_obj(trees.local, "tree_manager_containers")
+        _all_graphs.add(self)
+        at_thread_exit(self._release)
+
+    def _release(self) -> None:
+        with capture.recording:
+            for container in self._containers.values():
+                if (manager := container.tree_manager) is not None and manager.graph is not None:
+                    # Outputs of a replay do not own their memory. Those still in use must outlive the pool.
+                    if manager.path_state.name == "EXECUTION":
+                        manager.apply_checkpoint_execution_state_in_allocator()
+                    manager.shutdown()
+            self._containers.clear()
+            self.functions.clear()
+        _all_graphs.discard(self)
+
+
+_graphs: PerThread[_Graphs] = PerThread(factory=_Graphs)
+_all_graphs: weakref.WeakSet[_Graphs] = weakref.WeakSet()
+
+
+class _Busy(Exception):
+    """Another thread has been recording for too long."""
+
+
+class _Call(threading.local):
+    can_fall_back = False
+    recording = False
+
+
+_call = _Call()
+
+
+def _for_each_thread(graph: Callable[[list[Any]], _Compiled], without_graph: _Compiled) -> _Compiled:
+    def run(inputs: list[Any]) -> Any:
+        functions = _graphs.get().functions
+        nested, _call.can_fall_back = _call.can_fall_back, True
+        try:
+            own = functions.get(this())  # type: ignore[arg-type]
+            if own is None:
+                own = functions[this()] = graph(inputs)  # type: ignore[index]
+            return own(inputs)
+        except _Busy:
+            count("cudagraph_fallbacks")
+            warnings.warn(
+                f"Another thread has been recording a CUDA graph for over {capture.PATIENCE_SECONDS:.0f} s, so "
+                "this call runs its compiled kernels without one. torch_threadsafe.stats() counts such calls.",
+                ThreadSafetyWarning,
+                stacklevel=1,
+            )
+            return without_graph(inputs)
+        finally:
+            _call.can_fall_back = nested
+            if _call.recording and not nested:
+                _call.recording = False
+                capture.recording.release()
+
+    this = weakref.ref(run)  # a cycle would keep the graphs' memory until the next collection
+    return run
+
+
+def _in_turn(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The first of these steps in a call waits its turn, before anything is changed, and the call keeps it."""
+    if _call.can_fall_back and not _call.recording:
+        if not capture.recording.acquire(timeout=capture.PATIENCE_SECONDS):
+            raise _Busy
+        _call.recording = True
+    with capture.recording:
+        return wrapped(*args, **kwargs)
+
+
+def _keeping_freed_memory(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Recording frees every thread's cuBLAS workspace and then returns free memory to the driver, though a
+    # thread may be about to launch on its own. Do it the other way round.
+    if not other_threads():
+        return wrapped(*args, **kwargs)
+    torch.cuda.empty_cache()
+    with swapped(torch.cuda, "empty_cache", lambda: None):
+        return wrapped(*args, **kwargs)
+
+
+@patch.step(_TREES)
+def _record_for_each_thread(edits: Edits, trees: ModuleType) -> None:
+    def cudagraphify(
+        original: Callable[..., _Compiled], model: _Compiled, _: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        def without_graph(inputs: list[Any]) -> Any:
+            if kwargs.get("is_backward"):
+                _backward_has_run(trees, kwargs["device_index"])
+            return model(inputs)
+
+        return _for_each_thread(lambda inputs: original(model, inputs, *args, **kwargs), without_graph)
+
+    def set_cached_tensors_enabled(enabled: bool) -> None:
+        if enabled or not set(_all_graphs) - {_graphs.get()}:  # reset() ends only its caller's trees
+            torch._C._set_cached_tensors_enabled(enabled)
+
+    expect_parameters(trees.cudagraphify_impl, "model", "inputs")
+    wrap_in_place(edits, trees.cudagraphify_impl, cudagraphify)
+    prefix = "" if hasattr(trees, "_set_cached_tensors_enabled") else "torch._C."
+    redirect(
+        edits,
+        trees.reset_cudagraph_trees,
+        {f"{prefix}_set_cached_tensors_enabled": set_cached_tensors_enabled},
+    )
+
+    manager = trees.CUDAGraphTreeManager
+    edits.wrap(manager, "record_function", _keeping_freed_memory)
+    for name in ("__init__", "apply_checkpoint_execution_state_in_allocator", "run_eager", "record_function"):
+        edits.wrap(manager, name, _in_turn)
+    if hasattr(trees, "graph_capture_lock"):  # ours covers the same steps and more; two would need an order
+        edits.replace(trees, "graph_capture_lock", nullcontext())
+
+
+@patch.step("torch._inductor.compile_fx", _TREES)
+def _record_plain_graphs_for_each_thread(edits: Edits, compile_fx: ModuleType, trees: ModuleType) -> None:
+    """With `triton.cudagraph_trees = False`, a function has one graph and one set of buffers."""
+
+    def cudagraphify(
+        original: Callable[..., _Compiled], /, model: _Compiled, inputs: Any, **rest: Any
+    ) -> Any:
+        return _for_each_thread(lambda inputs: _in_turn(original, None, (model, inputs), rest), model)
+
+    expect_parameters(compile_fx.cudagraphify_impl, "model", "inputs")
+    wrap_in_place(edits, compile_fx.cudagraphify_impl, cudagraphify)

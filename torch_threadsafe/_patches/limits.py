@@ -1,0 +1,74 @@
+"""Races on state that lives in C++ and that Python cannot divide between threads.
+
+They cannot be cured from here, but they can be noticed, so that they are not silent.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .._errors import ThreadSafetyWarning
+from .._patch import Patch
+from .._primitives.edits import Edits
+from .._primitives.rewrite import functions_of, redirect, uses, wrap_in_place
+from .._primitives.threads import Activity
+
+patch = Patch("limits", "warns when the program meets a race that has no cure")
+
+_EXPORT = (
+    "Other threads ran during torch.export, which switches off cuDNN, oneDNN and NNPACK for the whole "
+    "process. Meanwhile their operators used other kernels, which are slower and may round differently. "
+    "Export before the threads start, or in another process."
+)
+_CHECKPOINT = (
+    "Activation checkpointing rewound a global random generator while other threads ran. If they draw from "
+    "it too, they get repeated numbers and the recomputed dropout masks differ from the forward pass's, "
+    "which gives wrong gradients. Draw from a torch.Generator per thread, or pass preserve_rng_state=False "
+    "if the checkpointed code draws nothing."
+)
+
+
+@patch.step("torch.export._trace")
+def _export_disables_backends(edits: Edits, trace: ModuleType) -> None:
+    def watched(original: Callable[[], Iterator[None]], /) -> Iterator[None]:
+        activity = Activity()
+        yield from original()
+        if activity.others_ran():
+            warnings.warn(_EXPORT, ThreadSafetyWarning, stacklevel=1)
+
+    wrap_in_place(edits, trace._ignore_backend_decomps.__wrapped__, watched)
+
+
+@patch.step("torch.utils.checkpoint")
+def _checkpoint_rewinds(edits: Edits, checkpoint: ModuleType) -> None:
+    for function in functions_of(checkpoint):
+        if uses(function, "fork_rng"):
+            redirect(edits, function, {"torch.random.fork_rng": _watched_fork})
+
+
+@contextmanager
+def _watched_fork(devices: Any, enabled: bool, device_type: str) -> Iterator[None]:
+    with torch.random.fork_rng(devices=devices, enabled=enabled, device_type=device_type):
+        if not enabled or torch.compiler.is_compiling():
+            yield
+            return
+        activity, before = Activity(), _states(devices, device_type)
+        try:
+            yield
+        finally:  # a recomputation that has all it needs ends with an exception
+            if activity.others_ran() and _differ(before, _states(devices, device_type)):
+                warnings.warn(_CHECKPOINT, ThreadSafetyWarning, stacklevel=1)
+
+
+def _states(devices: Any, device_type: str) -> list[torch.Tensor]:
+    on_devices = [torch.get_device_module(device_type).get_rng_state(device) for device in devices]
+    return [torch.get_rng_state(), *on_devices]
+
+
+def _differ(these: list[torch.Tensor], those: list[torch.Tensor]) -> bool:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return not all(map(torch.equal, these, those))

@@ -1,0 +1,56 @@
+"""Globals that say what the current call is in the middle of: compiling, exporting, a dispatch mode.
+
+Another thread's eager code believes them. `torch.compiler.is_compiling()` is true there, so libraries take
+their tracing paths (transformers then mixes hidden states between threads), and flags that overlapping
+blocks save and restore stay set for good. Here each thread has its own.
+"""
+
+from types import ModuleType
+
+from .._patch import Patch
+from .._primitives.edits import Edits
+from .._primitives.per_thread import make_per_thread
+
+patch = Patch("mode_flags", "is_compiling(), is_exporting() and the dispatch-mode flags are per thread")
+
+
+@patch.step("torch.compiler")
+def _compiler(edits: Edits, compiler: ModuleType) -> None:
+    flags = ["_is_non_strict_tracing_flag"] if hasattr(compiler, "_is_non_strict_tracing_flag") else []
+    if not hasattr(compiler, "_session_flags"):  # which keeps these two per thread
+        flags += ["_is_compiling_flag", "_is_exporting_flag"]
+    if flags:
+        make_per_thread(edits, compiler, dict.fromkeys(flags, False))
+
+
+@patch.step("torch.utils._python_dispatch")
+def _dispatch_modes(edits: Edits, python_dispatch: ModuleType) -> None:
+    flags = (
+        "_is_in_torch_dispatch_mode",
+        "_is_in_non_infra_torch_dispatch_mode",
+        "_is_in_any_mode_without_ignore_compile_internals",
+    )
+    make_per_thread(edits, python_dispatch, dict.fromkeys(flags, False))
+
+
+@patch.step("torch._ops")
+def _pre_dispatch_modes(edits: Edits, ops: ModuleType) -> None:
+    # Export's modes. Printing a tensor in another thread pops them, for one.
+    make_per_thread(edits, ops, {"_mode_stack_state_for_pre_dispatch": ops._ModeStackStateForPreDispatch})
+
+
+@patch.step("torch._library.fake_impl")
+def _fake_kernel_context(edits: Edits, fake_impl: ModuleType) -> None:
+    make_per_thread(edits, fake_impl, {"global_ctx_getter": fake_impl.get_none})
+
+
+@patch.step("torch._dynamo.eval_frame")
+def _in_compiled_module(edits: Edits, eval_frame: ModuleType) -> None:
+    make_per_thread(edits, eval_frame, {"_in_optimized_module": False})
+
+
+@patch.step("torch._dynamo.graph_bytecode_inputs", "torch._functorch._aot_autograd.runtime_wrappers")
+def _graph_objects(edits: Edits, inputs: ModuleType, runtime_wrappers: ModuleType) -> None:
+    # Each warm call puts the streams, events and opaque objects for its graph here; each compile clears it.
+    name = "index_to_external_object_weakref"
+    make_per_thread(edits, inputs, {name: type(getattr(inputs, name))}, importers=[runtime_wrappers])

@@ -1,0 +1,85 @@
+"""`torch.compiler.reset()` frees each function's C++ cache while other threads hold pointers into it.
+
+A thread that is checking guards, or waiting for the compile lock, then reads freed memory and the process
+dies of a segmentation fault. Here a cache is freed only if no other thread is inside a compiled call.
+Otherwise its entries are overwritten with placeholders, which empties it without freeing it.
+"""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from torch._C._dynamo import eval_frame as c_eval_frame
+
+from .._patch import NotNeeded, Patch, Unrecognised
+from .._primitives.cache_entries import Placeholder, hide_placeholders, real_entries
+from .._primitives.edits import Edits
+from .._primitives.forks import ForkSafeLock
+from .._primitives.lock import compile_lock
+from .._primitives.rewrite import uses
+
+patch = Patch("reset", "torch.compiler.reset() does not free a cache that another thread is reading")
+
+_entry_gate = ForkSafeLock()  # held while a cache is freed; taken after the compile lock
+
+
+@patch.step("torch._dynamo", "torch._dynamo.eval_frame")
+def _free_only_when_idle(edits: Edits, dynamo: ModuleType, eval_frame: ModuleType) -> None:
+    if not hasattr(c_eval_frame, "_ExtraState"):
+        raise NotNeeded("this torch keeps no pointer to a cache across calls into Python")
+    if not uses(eval_frame._TorchDynamoContext.__call__, "_maybe_set_eval_frame"):
+        raise Unrecognised("compiled calls do not begin with _maybe_set_eval_frame")
+
+    def reset_code(code: CodeType) -> None:
+        with compile_lock, _no_new_calls(eval_frame):
+            if calls := _compiled_calls_of_others(vars(eval_frame)):
+                _empty(code, calls)
+            else:
+                c_eval_frame.reset_code(code)
+
+    hide_placeholders(edits)
+    edits.replace(dynamo, "reset_code", reset_code)
+    edits.replace(eval_frame, "reset_code", reset_code)
+
+
+@contextmanager
+def _no_new_calls(eval_frame: Any) -> Iterator[None]:
+    """Hold back compiled calls that begin now. They pay nothing for this at other times."""
+    begin = eval_frame._maybe_set_eval_frame
+
+    def begin_later(callback: Any) -> Any:
+        with _entry_gate:
+            pass
+        return begin(callback)
+
+    with _entry_gate:
+        try:
+            eval_frame._maybe_set_eval_frame = begin_later
+            yield
+        finally:
+            eval_frame._maybe_set_eval_frame = begin
+
+
+def _compiled_calls_of_others(eval_frame_globals: dict[str, Any]) -> list[FrameType]:
+    calls = []
+    for thread, top in sys._current_frames().items():
+        frame: FrameType | None = top if thread != threading.get_ident() else None
+        while frame is not None:
+            if frame.f_globals is eval_frame_globals and frame.f_code.co_name == "compile_wrapper":
+                calls.append(frame)
+            frame = frame.f_back
+    return calls
+
+
+def _empty(code: CodeType, calls: list[FrameType]) -> None:
+    for entry in real_entries(code):
+        guards = entry.guard_manager
+        # Any of the calls may be half-way through these guards, so each keeps them alive until it returns.
+        for call in calls:
+            call.f_locals.setdefault("_threadsafe_retired", []).append(guards)
+        if guards.extra_state is not None:
+            guards.extra_state.invalidate(entry, Placeholder())
+    c_eval_frame.set_code_exec_strategy(code, c_eval_frame._FrameExecStrategy())

@@ -1,0 +1,162 @@
+"""The compile lock: the one lock for everything that traces or compiles.
+
+It is Dynamo's own lock underneath. A second lock for tracing would deadlock with that one, since traces
+compile (`torch.cond`) and compiles trace.
+"""
+
+import importlib._bootstrap
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .._stats import count_wait
+from .forks import ForkSafeLock
+
+log = logging.getLogger("torch_threadsafe")
+
+PATIENCE_VARIABLE = "TORCH_THREADSAFE_LOG_WAIT_SECONDS"
+_DEFAULT_PATIENCE = 30.0
+_POLL_SECONDS = 0.1
+
+
+class _Turn(threading.local):
+    depth = 0
+    borrowed = False
+    multithreading = True
+
+
+class CompileLock(ForkSafeLock):
+    """Its holder never waits for a thread that may be waiting for it.
+
+    Two such waits are built into torch and Python. A backward pass run while tracing waits for autograd's
+    device thread, which may want the lock for another thread's backward graph; so the holder runs its
+    backward passes itself. And the holder may import a module that another thread is importing, and that
+    compiles something at import; then that thread borrows the lock. The holder cannot move until the import
+    is over, so this is as if it had run the import itself.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._turn = _Turn()
+        self._holder: int | None = None
+        self._holder_reported = False
+
+    def share_with(self, convert_frame: ModuleType) -> None:
+        """Become one with Dynamo's lock, keeping whichever of the two may be in use."""
+        if self._holder is None and not getattr(convert_frame.__spec__, "_initializing", False):
+            self.inner = convert_frame.compile_lock
+        else:
+            vars(convert_frame)["compile_lock"] = self.inner
+
+    def held(self) -> bool:
+        return self._turn.borrowed or super().held()
+
+    _is_owned = held  # RLock's name for it
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        turn = self._turn
+        if turn.depth:
+            turn.depth += 1
+            return True
+        try:
+            if not (self.inner.acquire(False) or (blocking and self._wait(timeout))):
+                return False
+            turn.multithreading = torch._C._is_multithreading_enabled()
+            if not turn.borrowed:
+                self._holder, self._holder_reported = threading.get_ident(), False
+            turn.depth = 1
+            torch._C._set_multithreading_enabled(False)
+        except BaseException:  # Ctrl-C
+            if self.held():
+                self._end_turn()
+            raise
+        return True
+
+    def release(self) -> None:
+        if self._turn.depth > 1:
+            self._turn.depth -= 1
+        elif self._turn.depth:
+            self._end_turn()
+        else:
+            raise RuntimeError("cannot release un-acquired lock")
+
+    def _end_turn(self) -> None:
+        turn = self._turn
+        borrowed, entered = turn.borrowed, turn.depth
+        turn.depth, turn.borrowed = 0, False
+        try:
+            if entered:
+                torch._C._set_multithreading_enabled(turn.multithreading)
+        finally:
+            if not borrowed:
+                self._holder = None
+                self.inner.release()
+
+    def _wait(self, timeout: float) -> bool:
+        start = time.monotonic()
+        patience = _patience()
+        try:
+            while not self.inner.acquire(timeout=_POLL_SECONDS):
+                waited = time.monotonic() - start
+                if _waits_for_my_import(self._holder):
+                    self._turn.borrowed = True
+                    break
+                if 0 <= timeout <= waited:
+                    return False
+                if waited >= patience and not self._holder_reported:
+                    self._holder_reported = True
+                    self._report_holder(waited)
+            return True
+        finally:
+            count_wait(time.monotonic() - start)
+
+    def _report_holder(self, waited: float) -> None:
+        holder = self._holder
+        frame = sys._current_frames().get(holder) if holder is not None else None
+        log.warning(
+            "Thread %r has waited %.0f s for the compile lock. It is held by thread %r, which is at:\n%s",
+            threading.current_thread().name,
+            waited,
+            next((thread.name for thread in threading.enumerate() if thread.ident == holder), holder),
+            "".join(traceback.format_stack(frame)) if frame else "(unknown)",
+        )
+
+
+def _patience() -> float:
+    text = os.environ.get(PATIENCE_VARIABLE)
+    try:
+        return float(text) if text else _DEFAULT_PATIENCE
+    except ValueError:
+        log.warning("%s must be a number of seconds, not %r", PATIENCE_VARIABLE, text)
+        return _DEFAULT_PATIENCE
+
+
+def _waits_for_my_import(thread: int | None) -> bool:
+    """Whether `thread` is blocked, directly or through others, by an import that this thread is in."""
+    blocking_on = getattr(importlib._bootstrap, "_blocking_on", {})
+    seen = set()
+    while thread is not None and thread not in seen:
+        seen.add(thread)
+        lock = blocking_on.get(thread)
+        if isinstance(lock, list):  # Python 3.12 and later
+            lock = next(reversed(lock), None)
+        thread = getattr(lock, "owner", None)
+        if thread == threading.get_ident():
+            return True
+    return False
+
+
+compile_lock = CompileLock()
+
+
+def under_compile_lock(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A wrapper for `Edits.wrap`."""
+    with compile_lock:
+        return wrapped(*args, **kwargs)

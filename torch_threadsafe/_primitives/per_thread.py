@@ -1,0 +1,208 @@
+"""Per-thread values.
+
+"Thread" means a thread of the program. When it calls `backward()`, autograd runs part of the work on
+device threads, and these must see the caller's values, as they saw the globals. `threading.local` cannot
+do that, so a thread's values are also stashed in torch's own thread-local state, which autograd hands on.
+"""
+
+import atexit
+import ctypes
+import importlib
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from .._patch import Unrecognised
+from .edits import Edits
+from .rewrite import Attribute, functions_of, redirect, uses
+from .threads import in_backward, is_foreign, other_threads
+
+_T = TypeVar("_T")
+_KEY = "torch_threadsafe"
+
+
+class _Scope:
+    """One thread's values."""
+
+    def __init__(self) -> None:
+        self.values: dict[object, Any] = {}
+        self.on_exit: list[Callable[[], object]] = []
+        self.stashed = False
+        self._pid = os.getpid()
+
+    def close(self) -> None:
+        # A forked child drops the scopes of the threads it lacks, but their resources are the parent's.
+        while self.on_exit and not _exiting and os.getpid() == self._pid:
+            self.on_exit.pop()()
+        self.values.clear()
+
+    __del__ = close
+
+
+class _Lifetime:
+    """Closes a scope as its thread ends, before `join()` returns. The stash is released only later."""
+
+    def __init__(self, scope: _Scope) -> None:
+        self.scope, self.thread = scope, threading.get_ident()
+
+    def __del__(self) -> None:
+        if _exiting:
+            return
+        self.scope.close()
+        if self.scope.stashed and self.thread == threading.get_ident():
+            if hasattr(torch._C, "_remove_obj_from_tls"):
+                torch._C._remove_obj_from_tls(_KEY)
+            else:
+                _ending.add(self.scope)
+
+
+class _Here(threading.local):
+    """Set only on threads that Python started. Others may work for a different caller each time."""
+
+    scope: _Scope | None = None
+    values: dict[object, Any] | None = None
+    lifetime: _Lifetime
+
+
+_here = _Here()
+_ending: weakref.WeakSet[_Scope] = weakref.WeakSet()
+_exiting = False
+
+
+@atexit.register
+def _let_threads_end() -> None:
+    # An ended thread takes the GIL once more to release its stash. If the interpreter has begun to shut
+    # down by then, the process aborts.
+    global _exiting
+    deadline = time.monotonic() + 0.5
+    while _ending and time.monotonic() < deadline:
+        time.sleep(0.01)
+    _exiting = True
+
+
+def _scope(writing: bool) -> _Scope:
+    scope = _here.scope
+    if scope is None:
+        if torch._C._is_key_in_tls(_KEY):
+            borrowed: _Scope = torch._C._get_obj_in_tls(_KEY)
+            return borrowed
+        scope = _Scope()
+        if not is_foreign(threading.current_thread()):
+            _here.scope, _here.values, _here.lifetime = scope, scope.values, _Lifetime(scope)
+    if writing and not scope.stashed:
+        _stash(scope)
+        scope.stashed = not in_backward()  # autograd drops what is stashed while it runs a node
+    return scope
+
+
+def _stash(scope: _Scope) -> None:
+    before = sys.getrefcount(scope)
+    torch._C._stash_obj_in_tls(_KEY, scope)
+    if sys.getrefcount(scope) == before:
+        add_reference(scope)
+
+
+def add_reference(stashed: object) -> None:
+    """Make up for torch 2.11's stash, which takes no reference but drops one when its thread ends."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(stashed))
+
+
+def at_thread_exit(callback: Callable[[], object]) -> None:
+    """Run `callback` when this thread ends, unless the interpreter ends with it."""
+    _scope(writing=True).on_exit.append(callback)
+
+
+class PerThread(Generic[_T]):
+    """A value that each thread has to itself. It starts as `default`, or as what `factory` makes."""
+
+    def __init__(self, default: Any = None, *, factory: Callable[[], _T] | None = None) -> None:
+        self._default: _T = default
+        self._factory = factory
+
+    # `_owner` lets the two methods serve as a property of something else.
+    def get(self, _owner: object = None) -> _T:
+        values = _here.values
+        if values is None:
+            values = _scope(writing=False).values
+        if self in values:
+            return values[self]  # type: ignore[no-any-return]
+        if self._factory is None:
+            return self._default
+        value = self._factory()
+        self.set(value)
+        return value
+
+    def set(self, value: _T) -> None:
+        scope = _here.scope
+        if scope is None or not scope.stashed:
+            scope = _scope(writing=True)
+        scope.values[self] = value
+
+    def as_property(self) -> property:
+        return property(self.get, lambda _owner, value: self.set(value))
+
+    @contextmanager
+    def holding(self, value: _T) -> Iterator[None]:
+        previous = self.get()
+        try:
+            self.set(value)
+            yield
+        finally:
+            self.set(previous)
+
+
+class PerThreadModule(ModuleType):
+    """Base of the class that a module is given so that some of its globals are properties."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.__name__,)
+
+
+def make_per_thread(
+    edits: Edits,
+    module: ModuleType,
+    defaults: dict[str, Any],
+    *,
+    importers: Sequence[ModuleType] = (),
+) -> None:
+    """Give each thread its own value of some globals of `module`.
+
+    `defaults` maps each name to its first value, or to a class to call for one. The module object exposes
+    the globals as properties, and the module's own functions are redirected to these, as are those of
+    `importers`, which took the names with `from module import ...`.
+    """
+    state = vars(module)
+    if missing := [name for name in defaults if name not in state]:
+        raise Unrecognised(f"{module.__name__} has no {', '.join(missing)}")
+    cells: dict[str, PerThread[Any]] = {
+        name: PerThread(factory=default) if isinstance(default, type) else PerThread(default)
+        for name, default in defaults.items()
+    }
+    alone = not other_threads()
+    for name, cell in cells.items():
+        if alone and state[name] is not defaults[name]:
+            cell.set(state[name])  # it can only be this thread's
+        if not isinstance(defaults[name], type):
+            state[name] = defaults[name]
+
+    base = type(module)
+    bases = (base,) if issubclass(base, PerThreadModule) else (PerThreadModule, base)
+    module.__class__ = type("PerThreadModule", bases, {name: c.as_property() for name, c in cells.items()})
+
+    def restore() -> None:
+        state.update({n: cell.get() for n, cell in cells.items() if not isinstance(defaults[n], type)})
+        module.__class__ = base
+
+    edits.on_undo(restore)
+    for user in (module, *importers):
+        for function in functions_of(user):
+            if names := [name for name in defaults if name in vars(user) and uses(function, name)]:
+                redirect(edits, function, {name: Attribute(module, name) for name in names})

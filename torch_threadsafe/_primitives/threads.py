@@ -1,0 +1,99 @@
+"""Which other threads the program has, and whether they have run."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+# Libraries start these on behalf of programs that think of themselves as single-threaded. They never
+# run the program's code.
+_HOUSEKEEPERS = (
+    "IPython.",
+    "concurrent.futures.process",
+    "ipykernel.",
+    "multiprocessing.queues",
+    "rich.",
+    "tensorboard.",
+    "torch._inductor.compile_worker.",
+    "torch.utils.data._utils.",
+    "torch_threadsafe.",
+    "tqdm.",
+)
+
+
+def is_foreign(thread: threading.Thread) -> bool:
+    """Whether `thread` was started without the threading module, as autograd's device threads are."""
+    return isinstance(thread, threading._DummyThread)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def other_threads() -> set[int]:
+    """The ids of the other threads that are in Python code now and may run the program's own."""
+    housekeepers = {thread.ident for thread in threading.enumerate() if _keeps_house(thread)}
+    return sys._current_frames().keys() - housekeepers - {threading.get_ident()}
+
+
+def _keeps_house(thread: threading.Thread) -> bool:
+    entry = getattr(thread, "_target", None) or type(thread)
+    if str(getattr(entry, "__module__", "")).startswith(_HOUSEKEEPERS):
+        return True
+    compiler = getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None)
+    return bool(compiler and compiler.pool.cache_info().currsize and thread in compiler.pool()._threads)
+
+
+def _processor_time(thread: threading.Thread) -> int | None:
+    """Nanoseconds that `thread` has run, or None if it has ended or the system cannot tell."""
+    if sys.platform != "linux" or thread.native_id is None:
+        return None
+    try:
+        # The clock that pthread_getcpuclockid() names. That call itself may crash on an ended thread.
+        return time.clock_gettime_ns(~thread.native_id << 3 | 6)
+    except OSError:
+        return None
+
+
+class Activity:
+    """Tells whether another thread of the program may have run since this object was made.
+
+    It errs towards yes. Threads that start later need no watching: whoever started them has run.
+    """
+
+    def __init__(self) -> None:
+        me = threading.current_thread()
+        others = other_threads()
+        self._times = {
+            thread: _processor_time(thread)
+            for thread in threading.enumerate()
+            if thread.ident in others or (thread is not me and is_foreign(thread))
+        }
+        timed = {thread.ident for thread, spent in self._times.items() if spent is not None}
+        # Some sandboxes count in ticks, which a short run slips through.
+        coarse = bool(others) and _processor_time(me) == _processor_time(me)
+        self._unknown = coarse or not others <= timed
+
+    def others_ran(self) -> bool:
+        return self._unknown or any(_processor_time(t) != spent for t, spent in self._times.items())
+
+
+class Callers:
+    """Notices when a second thread takes a path. Callers test `only` inline and then call `note()`."""
+
+    def __init__(self, on_second: Callable[[], object]) -> None:
+        self.only: int | None = None
+        self.several = False
+        self._claims: dict[str, int] = {}
+        self._on_second = on_second
+
+    def note(self) -> None:
+        me = threading.get_ident()
+        if in_backward() and is_foreign(threading.current_thread()) and len(other_threads()) <= 1:
+            return  # autograd's thread, working for the program's only one
+        self.only = self._claims.setdefault("first", me)  # atomic, unlike a test and an assignment
+        if self.only != me:
+            self._on_second()
+            self.several = True

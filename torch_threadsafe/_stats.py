@@ -1,0 +1,41 @@
+"""Counters of what the patches have done."""
+
+from typing import Literal, TypedDict
+
+from ._primitives.forks import ForkSafeLock
+
+
+class Stats(TypedDict):
+    """Totals for this process."""
+
+    compiles: int
+    """Frames that Dynamo compiled, plus backward graphs compiled on their first use."""
+    duplicates_avoided: int
+    """Times a thread won the compile lock and found that its compile had been done meanwhile."""
+    lock_waits: int
+    """Times a thread found the compile lock taken."""
+    seconds_waited: float
+    """Time spent waiting for the compile lock, summed over threads."""
+    cudagraph_fallbacks: int
+    """Calls that ran their compiled kernels without a CUDA graph because none could be recorded safely."""
+
+
+_lock = ForkSafeLock()  # protects _totals; nothing else is taken while it is held
+_totals = Stats(compiles=0, duplicates_avoided=0, lock_waits=0, seconds_waited=0.0, cudagraph_fallbacks=0)
+
+
+def stats() -> Stats:
+    """Return a copy of the counters."""
+    with _lock:
+        return _totals.copy()
+
+
+def count(name: Literal["compiles", "duplicates_avoided", "cudagraph_fallbacks"]) -> None:
+    with _lock:
+        _totals[name] += 1
+
+
+def count_wait(seconds: float) -> None:
+    with _lock:
+        _totals["lock_waits"] += 1
+        _totals["seconds_waited"] += seconds
