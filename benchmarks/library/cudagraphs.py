@@ -1,0 +1,90 @@
+"""mode="reduce-overhead" on a GPU: the cost of a warm replay, throughput from four threads, memory."""
+
+import faulthandler
+import threading
+import time
+
+import torch
+from timing import compare, installed, on_threads, report, seconds_per_call
+
+import torch_threadsafe
+
+THREADS = 4
+
+
+def launch_bound_model(layers):
+    blocks = [layer for _ in range(layers) for layer in (torch.nn.Linear(256, 256), torch.nn.GELU())]
+    return torch.nn.Sequential(*blocks).cuda().requires_grad_(False)
+
+
+def warmed(compiled, x):
+    for _ in range(5):
+        compiled(x)
+    return compiled
+
+
+def warm_replay(x):
+    model = launch_bound_model(2)  # so small that the host's time is all there is
+    stock = warmed(torch.compile(lambda x: model(x), mode="reduce-overhead"), x)
+    with installed():
+        patched = warmed(torch.compile(lambda x: model(x), mode="reduce-overhead"), x)
+
+    def measure(compiled):
+        torch.cuda.synchronize()
+        return seconds_per_call(lambda: compiled(x), 200)
+
+    report(
+        "warm replay",
+        compare(measure, {"stock": (False, stock), "installed": (True, patched)}, 25),
+        "us",
+        1e6,
+    )
+
+
+def serving(x):
+    model = launch_bound_model(32)
+    results = {}
+    for name, mode in (("no graphs", None), ("graphs", "reduce-overhead")):
+        compiled, ready = warmed(torch.compile(model, mode=mode), x), threading.Barrier(THREADS)
+
+        def serve(index, compiled=compiled, ready=ready):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.testing.assert_close(warmed(compiled, x)(x), model(x))
+                ready.wait(120)
+                calls, end = 0, time.perf_counter() + 2
+                while time.perf_counter() < end:
+                    compiled(x)
+                    torch.cuda.current_stream().synchronize()
+                    calls += 1
+                return calls / 2
+
+        rate = sum(on_threads(serve, THREADS))
+        results[name] = rate, rate / results.get("no graphs", [rate])[0]
+    report(f"{THREADS} threads, 32 layers", results, "calls/s")
+
+    def reserved():
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved() / 2**20
+
+    def hold(index):
+        warmed(compiled, x)
+        ready.wait(120)
+        figure = reserved()
+        ready.wait(120)
+        return figure
+
+    before = reserved()
+    during = max(on_threads(hold, THREADS))
+    print(
+        f"graph memory: {(during - before) / THREADS:.1f} MiB a thread, {reserved() - before:.1f} MiB after they end"
+    )
+
+
+if __name__ == "__main__":
+    faulthandler.dump_traceback_later(200, exit=True)
+    print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}")
+    batch = torch.randn(8, 256, device="cuda")
+    warm_replay(batch)
+    with installed():
+        serving(batch)
+    print("fallbacks:", torch_threadsafe.stats()["cudagraph_fallbacks"])

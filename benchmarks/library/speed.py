@@ -1,0 +1,124 @@
+"""What install() costs, beside stock torch and beside one lock round every call. Needs no GPU."""
+
+import statistics
+import subprocess
+import sys
+import threading
+import time
+
+import torch
+from timing import compare, installed, on_threads, report, seconds_per_call
+
+
+def locked(function, lock):
+    def call(*args):
+        with lock:
+            return function(*args)
+
+    return call
+
+
+def mlp(depth):
+    return torch.nn.Sequential(*[m for _ in range(depth) for m in (torch.nn.Linear(8, 8), torch.nn.Tanh())])
+
+
+def warm_calls(x):
+    for title, function in {
+        "compiled function": torch.compile(lambda x: x.sin() + 1),
+        "  fullgraph=True": torch.compile(lambda x: x.sin() + 1, fullgraph=True),
+        "  dynamic=False": torch.compile(lambda x: x.sin() + 1, dynamic=False),
+        "compiled module": torch.compile(mlp(2).requires_grad_(False)),
+        "eager module": mlp(2).requires_grad_(False),
+    }.items():
+        function(x)
+        variants = {
+            "stock": (False, function),
+            "installed": (True, function),
+            "one lock": (False, locked(function, threading.RLock())),
+        }
+        report(title, compare(lambda f: seconds_per_call(lambda: f(x), 200), variants, 31), "us", 1e6)
+
+
+def compile_something(x):
+    torch.compile(lambda x, model=mlp(24): model(x), backend="aot_eager")(x)  # noqa: B008
+
+
+def serving_during_compile(x):
+    served = torch.compile(lambda x: x.cos() * 2)
+
+    def calls_per_second(wrap):
+        torch._dynamo.reset_code_caches()
+        served(x)
+        serve, compile_, done = wrap(served), wrap(compile_something), threading.Event()
+
+        def work(index):
+            start, calls = time.perf_counter(), 0
+            if index == 0:
+                compile_(x)
+                done.set()
+            while not done.wait(0.001):
+                try:
+                    serve(x)
+                    calls += 1
+                except RuntimeError:  # on stock torch; counted all the same, in its favour
+                    calls += 1
+            return calls / (time.perf_counter() - start)
+
+        return sum(on_threads(work, 3))
+
+    lock = threading.RLock()
+    variants = {
+        "stock": (False, lambda f: f),
+        "installed": (True, lambda f: f),
+        "one lock": (False, lambda f: locked(f, lock)),
+    }
+    report("2 threads serve during a compile", compare(calls_per_second, variants, 7), "calls/s")
+
+
+def cold_start(x):
+    model = mlp(12)
+
+    def seconds(arguments):
+        wrap, threads = arguments
+        torch._dynamo.reset_code_caches()
+        compiled, start = wrap(torch.compile(lambda x: model(x), backend="aot_eager")), time.perf_counter()
+
+        def call(index):
+            try:
+                return compiled(x)
+            except RuntimeError:  # on stock torch
+                return None
+
+        on_threads(call, threads)
+        return time.perf_counter() - start
+
+    variants = {
+        "stock, 1 thread": (False, (lambda f: f, 1)),
+        "installed, 1": (True, (lambda f: f, 1)),
+        "installed, 12": (True, (lambda f: f, 12)),
+        "stock, 12": (False, (lambda f: f, 12)),
+        "one lock, 12": (False, (lambda f: locked(f, threading.RLock()), 12)),
+    }
+    report("cold start", compare(seconds, variants, 7), "s")
+
+
+def install_time():
+    program = (
+        "import time, torch._dynamo; start = time.perf_counter(); import torch_threadsafe; "
+        "torch_threadsafe.install(); print(time.perf_counter() - start)"
+    )
+    runs = [float(subprocess.check_output([sys.executable, "-c", program], timeout=120)) for _ in range(5)]
+    print(f"import and install(), after torch._dynamo: {statistics.median(runs) * 1e3:.0f} ms")
+
+
+if __name__ == "__main__":
+    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}")
+    torch.set_num_threads(1)
+    torch._dynamo.config.recompile_limit = 64
+    batch = torch.ones(4, 8)
+    warm_calls(batch)
+    with installed():  # first on the main thread, which stock torch 2.11 needs
+        compile_something(batch)
+    serving_during_compile(batch)
+    cold_start(batch)
+    install_time()

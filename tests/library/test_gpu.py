@@ -1,0 +1,174 @@
+"""The patches on a real GPU. test_cudagraphs.py covers the logic that needs none."""
+
+import gc
+import importlib.util
+import os
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import torch_threadsafe
+from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker, race
+
+from .support import TORCH, cured_by, isolated, together
+
+pytestmark = pytest.mark.gpu
+on_gpu = isolated(fresh=True, seconds=240)
+
+
+def count_replays():
+    """A list that gains the calling thread's id at each replay."""
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    torch.cuda.CUDAGraph.replay = lambda graph: (replays.append(threading.get_ident()), replay(graph))[1]
+    return replays
+
+
+def mlp(width=256):
+    layers = torch.nn.Linear(width, width), torch.nn.GELU(), torch.nn.Linear(width, width)
+    return torch.nn.Sequential(*layers).cuda()
+
+
+@cured_by("cudagraph_trees", "AssertionError|RuntimeError", where=TORCH < (2, 13), fresh=True)
+def test_output_stays_valid_until_its_own_threads_next_step():
+    model, replays = mlp().requires_grad_(False), count_replays()
+    compiled, x = torch.compile(model, mode="reduce-overhead"), torch.randn(8, 256, device="cuda")
+    for _ in range(3):
+        mine = compiled(x)
+
+    def other():
+        for _ in range(10):
+            torch.compiler.cudagraph_mark_step_begin()
+            theirs = compiled(x + 1)
+        return theirs
+
+    worker = Worker(other)
+    theirs = worker.result()
+    torch.cuda.empty_cache()
+    scribble = [torch.full((8, 256), 7.0, device="cuda") for _ in range(64)]
+    torch.testing.assert_close(mine, model(x))
+    torch.testing.assert_close(theirs, model(x + 1))  # though its thread has ended
+    assert scribble[0].mean() == 7
+    assert replays.count(worker.ident) >= 8
+
+
+@on_gpu
+def test_replicas_train_through_replayed_graphs():
+    models, replays = [mlp(64) for _ in range(3)], count_replays()
+
+    def train(index):
+        model, x = models[index], torch.randn(16, 64, device="cuda")
+        compiled = torch.compile(model, mode="reduce-overhead")
+        for _ in range(20):
+            got = torch.autograd.grad(compiled(x).square().sum(), model[0].weight)[0].clone()
+            want = torch.autograd.grad(model(x).square().sum(), model[0].weight)[0]
+            torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
+
+    together(train, 3)
+    assert len(replays) >= 3 * 2 * 18  # forward and backward
+    assert torch_threadsafe.stats()["cudagraph_fallbacks"] == 0
+
+
+@on_gpu
+def test_ended_threads_give_their_graph_memory_back():
+    compiled = torch.compile(mlp(1024).requires_grad_(False), mode="reduce-overhead")
+    x = torch.randn(8192, 1024, device="cuda")
+
+    def reserved():
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    def serve():
+        for _ in range(4):
+            compiled(x)
+        return reserved()
+
+    Worker(serve).result()
+    gc.collect()
+    gc.disable()
+    idle = reserved()
+    busy = [Worker(serve).result() for _ in range(6)]
+    assert min(busy) >= idle + 2 * x.nbytes
+    assert reserved() <= idle
+
+
+@cured_by("cuda_capture", "capture", where=TORCH < (2, 12), fresh=True)
+def test_capture_survives_a_thread_that_draws_and_synchronises():
+    gate, graph, x = Gate(), torch.cuda.CUDAGraph(), torch.ones(64, device="cuda")
+
+    def bystander():
+        mask = torch.nn.functional.dropout(torch.ones(1 << 16, device="cuda"))
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return mask.mean().item()
+
+    def capture():
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            gate()
+            return x * 2
+
+    bystander()
+    doubled, mean = race(capture, gate, bystander, may_wait=True)
+    graph.replay()
+    assert doubled.sum() == 128
+    assert mean == pytest.approx(1, abs=0.05)
+
+
+@on_gpu
+def test_graphs_that_draw_never_repeat_numbers():
+    compiled = torch.compile(lambda x: x + torch.rand_like(x), mode="reduce-overhead")
+
+    def draw(index):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = torch.zeros(64, device="cuda")
+            draws = [(compiled(x) if index else torch.rand_like(x)).clone() for _ in range(200)]
+            return torch.stack(draws).cpu()
+
+    assert len(torch.cat(together(draw, 4)).unique(dim=0)) == 800
+
+
+@on_gpu
+def test_generate_from_a_pool_equals_single_threaded_greedy_output():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=512, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4
+    )
+    config.initializer_range = 0.2  # so that the output depends on the prompt
+    model, replays = LlamaForCausalLM(config).cuda().eval(), count_replays()
+    prompts = list(torch.randint(3, 512, (12, 1, 8), device="cuda"))
+
+    def generate(prompt, **options):
+        return model.generate(
+            prompt, do_sample=False, max_new_tokens=24, min_new_tokens=24, **options
+        ).tolist()
+
+    want = [generate(prompt) for prompt in prompts]
+    with ThreadPoolExecutor(4) as pool:  # a static cache makes generate compile the forward, with CUDA graphs
+        got = list(
+            pool.map(lambda p: generate(p, cache_implementation="static"), prompts, timeout=3 * TIMEOUT)
+        )
+    assert got == want
+    assert len(set(replays)) == 4
+    assert len(replays) > 12 * 20
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("fla"), reason="needs flash-linear-attention")
+@on_gpu
+def test_linear_attention_kernels_tune_from_five_threads():
+    os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp()
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    def attend(index):
+        generator = torch.Generator("cuda").manual_seed(index)
+        shape = (1, 256 + 64 * index, 4, 64)
+        q, k, v = (torch.randn(shape, device="cuda", generator=generator).bfloat16() for _ in "qkv")
+        decay, beta = (torch.rand(shape[:3], device="cuda", generator=generator) for _ in "gb")
+        return chunk_gated_delta_rule(q, k, v, -decay, beta.bfloat16(), use_qk_l2norm_in_kernel=True)[0]
+
+    for index, got in enumerate(together(attend, 5)):
+        assert got.isfinite().all()
+        torch.testing.assert_close(got, attend(index), atol=0, rtol=0)

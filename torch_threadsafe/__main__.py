@@ -1,0 +1,65 @@
+"""python -m torch_threadsafe {run,status,check}"""
+
+import argparse
+import os
+import runpy
+import sys
+
+from . import PatchError, install
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m torch_threadsafe",
+        description="Makes PyTorch's compile stack safe to use from threads.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser(
+        "run",
+        help="install, then run a script or module unchanged",
+        usage="%(prog)s [-h] [--strict] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+    )
+    run.add_argument("--strict", action="store_true", help="stop if a patch does not recognise this torch")
+    run.add_argument("-m", dest="module", action="store_true", help="the program is a module")
+    run.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+    status = commands.add_parser("status", help="print versions and the state of every patch")
+    status.add_argument("--json", action="store_true", help="as one JSON object")
+    commands.add_parser("check", help="provoke the main races, without and with the patches")
+    args = parser.parse_args(argv)
+
+    if args.command == "run":
+        program = args.program[1:] if args.program[:1] == ["--"] else args.program
+        if not program:
+            run.error("give a script, or -m and a module")
+        if not args.module and not os.path.exists(program[0]):
+            run.error(f"no such script: {program[0]!r}")
+    try:
+        install(strict=args.command == "run" and args.strict)
+    except (ValueError, PatchError) as error:
+        parser.exit(2, f"torch_threadsafe: {error}\n")
+
+    if args.command == "run":
+        _run(program, as_module=args.module)
+        return 0
+    if args.command == "status":
+        from ._report import print_report
+
+        print_report(as_json=args.json)
+        return 0
+    from ._check import check
+
+    return check()
+
+
+def _run(program: list[str], as_module: bool) -> None:
+    sys.argv = program
+    if as_module:
+        runpy.run_module(program[0], run_name="__main__", alter_sys=True)
+        return
+    if not sys.flags.safe_path:  # as `python script.py` does, in place of the working directory
+        sys.path[0] = os.path.dirname(os.path.realpath(program[0]))
+    runpy.run_path(program[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""What a bug report needs: versions, and the state of every patch."""
+
+import dataclasses
+import importlib
+import importlib.metadata
+import json
+import platform
+
+import torch
+
+from . import __version__, status
+from ._patches import PATCHES
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {
+        "torch_threadsafe": __version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "gpu": ", ".join(torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())) or None,
+    }
+    for package in ("triton", "transformers", "wrapt"):
+        try:
+            found[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            found[package] = None
+    return found
+
+
+def import_patched_modules() -> dict[str, str]:
+    """Import all that the patches wait for, so that each shows its outcome. Returns what failed, and why."""
+    failures = {}
+    for name in sorted({name for patch in PATCHES.values() for step in patch.steps for name in step.modules}):
+        try:
+            importlib.import_module(name)
+        except Exception as error:  # a broken package belongs in the report
+            failures[name] = f"{type(error).__name__}: {error}"
+    return failures
+
+
+def print_report(as_json: bool) -> None:
+    failures, patches = import_patched_modules(), status().values()
+    if as_json:
+        rows = [dataclasses.asdict(patch) for patch in patches]
+        print(json.dumps({"versions": versions(), "patches": rows, "not_importable": failures}, indent=2))
+        return
+    width = max(map(len, PATCHES)) + 2
+    for name, version in versions().items():
+        print(f"{name:{width}}{version or 'none'}")
+    print()
+    for patch in patches:
+        print(f"{patch.name:{width}}{patch.state:13}{patch.reason}")
+    for name, failure in failures.items():
+        print(f"\nnot importable: {name} ({failure})", end="")
+    print()
