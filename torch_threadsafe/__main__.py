@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> int:
 
         print_report(as_json=args.json)
         return 0
-    from ._check import check
+    from ._check.table import check
 
     return check()
 

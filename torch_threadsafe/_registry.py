@@ -19,10 +19,16 @@ from ._patches import PATCHES
 from ._primitives.edits import Edits
 from ._primitives.forks import ForkSafeLock
 from ._primitives.lock import compile_lock
+from ._primitives.per_thread import accept_in_dynamo
 from ._primitives.rewrite import hide_from_dynamo
 
 SKIP_VARIABLE = "TORCH_THREADSAFE_SKIP"
 _DYNAMO_LOCK_MODULE = "torch._dynamo.convert_frame"
+_RUN_IN_COMPILED_CALLS = ("_patches", "_primitives", "_registry", "_stats")
+
+# What the primitives themselves need, whichever patches are chosen.
+_GROUNDWORK = Patch("groundwork", "Dynamo traces through modules whose globals are per thread")
+_GROUNDWORK.step("torch._dynamo.symbolic_convert", "torch._dynamo.variables.builder")(accept_in_dynamo)
 
 
 class State(enum.StrEnum):
@@ -45,6 +51,7 @@ class PatchStatus:
 class _Progress:
     """How far a chosen patch has got."""
 
+    patch: Patch
     strict: bool
     waiting: list[Step]
     applied: bool = False
@@ -84,14 +91,14 @@ def install(
         PatchError: A patch failed. All that this call had changed is put back.
     """
     left_out = _left_out(only, skip)
-    patches = [patch for patch in PATCHES.values() if patch.name not in left_out]
+    patches = [_GROUNDWORK, *(patch for patch in PATCHES.values() if patch.name not in left_out)]
     _watch({name for patch in patches for step in patch.steps for name in step.modules}, strict)
     with _lock, _all_or_nothing():
         for patch in patches:
-            progress = _current.chosen.setdefault(patch.name, _Progress(strict, list(patch.steps)))
+            progress = _current.chosen.setdefault(patch.name, _Progress(patch, strict, list(patch.steps)))
             if progress.unsupported and strict:
-                raise UnsupportedError(_unsupported_message(patch, progress))
-            _advance(patch, progress)
+                raise UnsupportedError(_unsupported_message(progress))
+            _advance(progress)
         _current.skipped.update(left_out)
 
 
@@ -151,7 +158,7 @@ def _watch(names: set[str], import_torch: bool) -> None:
         with _lock:
             if name not in _watched:
                 if not _watched:
-                    hide_from_dynamo(__package__)
+                    hide_from_dynamo(*(f"{__package__}.{part}" for part in _RUN_IN_COMPILED_CALLS))
                 _watched.add(name)
                 wrapt.register_post_import_hook(_on_import, name)
 
@@ -161,9 +168,9 @@ def _on_import(module: ModuleType) -> None:
         _imported[module.__name__] = module
         if module.__name__ == _DYNAMO_LOCK_MODULE:
             compile_lock.share_with(module)
-        for name, progress in _current.chosen.items():
+        for progress in _current.chosen.values():
             try:
-                _advance(PATCHES[name], progress)
+                _advance(progress)
             except PatchError as error:
                 # Raising would break an import that knows nothing of us.
                 if progress.strict:
@@ -171,11 +178,11 @@ def _on_import(module: ModuleType) -> None:
                 warnings.warn(str(error), ThreadSafetyWarning, stacklevel=1)
 
 
-def _advance(patch: Patch, progress: _Progress) -> None:
+def _advance(progress: _Progress) -> None:
     """Run the steps whose modules are there. If one fails, undo these and give up the patch."""
     ready = [step for step in progress.waiting if _imported.keys() >= set(step.modules)]
     progress.waiting = [step for step in progress.waiting if step not in ready]
-    edits = _current.edits
+    patch, edits = progress.patch, _current.edits
     start = edits.mark()
     try:
         for step in ready:
@@ -193,11 +200,12 @@ def _advance(patch: Patch, progress: _Progress) -> None:
         if not isinstance(error, Unrecognised | AttributeError):
             raise PatchError(f"patch {patch.name!r} failed: {type(error).__name__}: {error}") from error
         if progress.strict:
-            raise UnsupportedError(_unsupported_message(patch, progress)) from error
-        warnings.warn(_unsupported_message(patch, progress), ThreadSafetyWarning, stacklevel=3)
+            raise UnsupportedError(_unsupported_message(progress)) from error
+        warnings.warn(_unsupported_message(progress), ThreadSafetyWarning, stacklevel=3)
 
 
-def _unsupported_message(patch: Patch, progress: _Progress) -> str:
+def _unsupported_message(progress: _Progress) -> str:
+    patch = progress.patch
     return (
         f"patch {patch.name!r} does not recognise the code it should mend (torch {torch.__version__}): "
         f"{progress.unsupported}. Threads lack this protection: {patch.purpose}"

@@ -79,3 +79,23 @@ def together(function, count):
 
     workers = [Worker(lambda index=index: run(index)) for index in range(count)]
     return [worker.result(5 * TIMEOUT) for worker in workers]
+
+
+def on_autograd_thread(function):
+    """The result of `function`, called in a backward pass on one of autograd's own threads.
+
+    Without a GPU the only way there is to nest backward passes more deeply than one thread takes them.
+    """
+    caller, results = threading.get_ident(), []
+
+    def nest(gradient=None):
+        if threading.get_ident() != caller:
+            results.append(function())
+            return
+        with torch.enable_grad():
+            x = torch.ones((), requires_grad=True)
+            x.register_hook(nest)
+            x.backward()
+
+    nest()
+    return results[0]

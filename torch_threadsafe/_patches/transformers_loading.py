@@ -14,7 +14,6 @@ import torch
 from .._patch import Patch
 from .._primitives.default_dtype import own_default_dtype
 from .._primitives.edits import Edits, expect_parameters
-from .._primitives.lock import compile_lock
 from .._primitives.per_thread import make_per_thread
 from .._primitives.rewrite import redirect, wrap_in_place
 from .._primitives.swap import own, own_getattr, own_setattr
@@ -45,7 +44,5 @@ def _local_dtype(
     if not dtype.is_floating_point or not other_threads():
         yield from original(dtype, **rest)
         return
-    # The model is built in this block. A compile meanwhile would trace the dispatchers of the functions
-    # that are swapped and guard on them, and builds also swap model classes, which cannot be dispatched.
-    with compile_lock, own_default_dtype(dtype):
+    with own_default_dtype(dtype):  # the model is built in this block, so builds also take turns
         yield

@@ -1,15 +1,16 @@
 """A default dtype for one thread. torch's own is a C++ global, so its effects are imitated."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from .edits import Edits
+from .lock import compile_lock
 from .per_thread import PerThread
-from .swap import swapped
 
 _shared_dtype = torch.get_default_dtype
 _own_dtype: PerThread[torch.dtype | None] = PerThread(None)
@@ -51,19 +52,20 @@ class _OwnDtype(TorchFunctionMode):
 
 def _init_tensor(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     """`torch.Tensor(3, 4)` bypasses function modes, but Python calls `__init__` on its result."""
-    if type(tensor) is torch.Tensor and not any(isinstance(arg, torch.Tensor) for arg in args):
-        tensor.data = tensor.to(_get_default_dtype())
+    dtype = _own_dtype.get()
+    if dtype and type(tensor) is torch.Tensor and not any(isinstance(arg, torch.Tensor) for arg in args):
+        tensor.data = tensor.to(dtype)
 
 
 @contextmanager
 def own_default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    if dtype is _get_default_dtype():
-        yield
-        return
-    with (
-        _own_dtype.holding(dtype),
-        swapped(torch, "get_default_dtype", _get_default_dtype),
-        swapped(torch.Tensor, "__init__", _init_tensor),
-        _OwnDtype(),
-    ):
+    """Holds the compile lock: a compile meanwhile would trace the stand-ins, and guard on them."""
+    with compile_lock, ExitStack() as stack:
+        if dtype is not _get_default_dtype():
+            edits = Edits()
+            stack.callback(edits.undo)
+            edits.add(torch.Tensor, "__init__", _init_tensor)
+            edits.replace(torch, "get_default_dtype", _get_default_dtype)
+            stack.enter_context(_own_dtype.holding(dtype))
+            stack.enter_context(_OwnDtype())
         yield

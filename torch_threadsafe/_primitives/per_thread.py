@@ -166,6 +166,24 @@ class PerThreadModule(ModuleType):
         return importlib.import_module, (self.__name__,)
 
 
+def accept_in_dynamo(edits: Edits, symbolic_convert: ModuleType, builder: ModuleType) -> None:
+    """Mend the two places where Dynamo knows a module by its exact type, and would break the graph."""
+    istype = symbolic_convert.istype
+
+    def istype_or_ours(value: object, allowed: Any) -> Any:
+        if issubclass(type(value), PerThreadModule):
+            value = torch  # any plain module
+        return istype(value, allowed)
+
+    def create(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args and issubclass(type(args[-1]), PerThreadModule):
+            return builder.PythonModuleVariable(args[-1])
+        return wrapped(*args, **kwargs)
+
+    edits.replace(symbolic_convert, "istype", istype_or_ours)
+    edits.wrap(builder.SourcelessBuilder, "create", create)
+
+
 def make_per_thread(
     edits: Edits,
     module: ModuleType,

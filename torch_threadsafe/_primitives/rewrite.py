@@ -122,8 +122,8 @@ def uses(function: Any, name: str) -> bool:
     return any(name in inner.co_names for inner in _code_tree(code))
 
 
-def functions_of(module: ModuleType) -> list[FunctionType]:
-    """The functions and methods defined in `module`, also those under decorators."""
+def functions_of(module: ModuleType, containers: bool = False) -> list[FunctionType]:
+    """The functions and methods defined in `module`, also those under decorators or in its dicts."""
     found: dict[FunctionType, None] = {}
     pending: list[Any] = list(vars(module).values())
     seen: set[int] = set()
@@ -139,6 +139,8 @@ def functions_of(module: ModuleType) -> list[FunctionType]:
             pending.append(vars(value).get("__wrapped__"))
         elif issubclass(kind, staticmethod | classmethod | wrapt.BaseObjectProxy):
             pending.append(value.__wrapped__)
+        elif kind is dict and containers:
+            pending += value.values()
         elif kind is property:
             pending += [value.fget, value.fset]
         elif issubclass(kind, type) and value.__module__ == module.__name__:
@@ -146,7 +148,7 @@ def functions_of(module: ModuleType) -> list[FunctionType]:
     return list(found)
 
 
-def hide_from_dynamo(package: str) -> None:
+def hide_from_dynamo(*prefixes: str) -> None:
     """Keep Dynamo from compiling our own frames when they run inside a compiled call.
 
     What they call is still compiled, and Dynamo can still trace through them.
@@ -154,8 +156,8 @@ def hide_from_dynamo(package: str) -> None:
     actions = c_eval_frame._FrameAction
     skip = c_eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == package:
-            for function in functions_of(module):
+        if name.startswith(prefixes):
+            for function in functions_of(module, containers=True):
                 for code in _code_tree(function.__code__):
                     c_eval_frame.set_code_exec_strategy(code, skip)
 

@@ -1,0 +1,248 @@
+"""Races round Dynamo's cache and its lock."""
+
+import ctypes
+import importlib
+import sys
+import tempfile
+import threading
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+import torch_threadsafe
+from torch_threadsafe._check import races
+from torch_threadsafe._check.harness import Gate, Worker, race
+from torch_threadsafe._check.races import Backend, compile_held_in_backend, with_graph_break
+
+from .support import TORCH, as_on_stock, cured_by, isolated
+
+X = torch.ones(3)
+
+
+@cured_by("compile_lock", "would wait for autograd")
+def test_holder_runs_its_own_backward_passes():
+    seen = []
+    torch.compile(
+        lambda x: x + 1, backend=Backend(lambda: seen.append(torch._C._is_multithreading_enabled()))
+    )(X)
+    assert seen == [False], "the holder would wait for autograd's device thread"
+    assert torch._C._is_multithreading_enabled()
+
+
+@cured_by("compile_lock", "hung")
+def test_module_that_compiles_at_import_beside_compile_that_imports_it():
+    gate, folder = Gate(), tempfile.TemporaryDirectory()
+    sys.modules["hooks"] = types.SimpleNamespace(gate=gate)
+    Path(folder.name, "warms_up.py").write_text(
+        "import hooks, torch\nhooks.gate()\nSCALE = torch.compile(lambda x: x * 3, backend='eager')(torch.ones(()))"
+    )
+    sys.path.insert(0, folder.name)
+
+    def scaled(x):
+        import warms_up
+
+        return x * warms_up.SCALE
+
+    importer = gate.hold(lambda: importlib.import_module("warms_up"))
+    compiler = Worker(lambda: torch.compile(scaled, backend="eager")(X))
+    compiler.settle(or_stalls=True)
+    gate.open()
+    importer.result(5)
+    assert torch.equal(compiler.result(), X * 3)
+
+
+@cured_by("compile_once", r"compiled \d+ times")
+def test_cold_start():
+    races.cold_start()
+    stats = torch_threadsafe.stats()
+    assert (stats["compiles"], stats["duplicates_avoided"], stats["lock_waits"]) == (2, 11, 11)
+    assert stats["seconds_waited"] > 0
+
+
+@cured_by("compile_once", "resumed")
+def test_code_after_a_graph_break_is_compiled_once_and_effects_happen_once():
+    gate, effects = Gate(), []
+    backend = Backend(lambda: backend.compiles == 2 and gate())
+
+    def function(x):
+        x = x + 1
+        torch._dynamo.disable(effects.append)(1)
+        return x * 2
+
+    compiled = torch.compile(function, backend=backend)
+    results = race(lambda: compiled(X), gate, lambda: compiled(X), may_wait=True)
+    assert [r.tolist() for r in results] == [[4, 4, 4]] * 2
+    assert (backend.compiles, len(effects)) == (2, 2), "the resumed frame was compiled twice"
+
+
+@isolated()
+def test_waiter_does_not_take_another_backends_graph_or_another_shapes():
+    def function(x):
+        return x * x.shape[0]
+
+    gate, other = Gate(), Backend()
+    own = Backend(gate)
+    compiled = torch.compile(function, backend=own, dynamic=False)
+    first = gate.hold(lambda: compiled(X))
+    waiters = (
+        Worker(lambda: compiled(torch.ones(4))),
+        Worker(lambda: torch.compile(function, backend=other)(X)),
+    )
+    waiters[1].settle(or_stalls=True)
+    gate.open()
+    assert [worker.result()[0] for worker in (first, *waiters)] == [3, 4, 3]
+    assert (own.compiles, other.compiles) == (2, 1)
+
+
+@cured_by("lazy_backward", "compiled 2 times")
+def test_first_backward():
+    races.first_backward()
+
+
+def boxed(backend):
+    return lambda graph, inputs: make_boxed_func(backend(graph, inputs))
+
+
+@isolated(installed=False)
+def test_backward_of_a_forward_from_before_install_compiles_under_the_lock_and_runs_outside_it():
+    held = []
+
+    def note():
+        held.append(torch._dynamo.convert_frame.compile_lock._is_owned())
+
+    backend = aot_autograd(fw_compiler=boxed(Backend()), bw_compiler=boxed(Backend(note, note)))
+    loss = torch.compile(lambda x: x.sin().sum(), backend=backend)(torch.ones(3, requires_grad=True))
+    torch_threadsafe.install()
+    loss.backward()
+    assert held == [True, False]
+
+
+@cured_by("warm_lookups", "had to wait")
+def test_hit_does_not_hide_an_entry_from_a_lookup_in_progress():
+    gate, backend, busy = Gate(), Backend(), Gate()
+    compiled = torch.compile(lambda x: x + 1 if x.shape[0] > 10 else x - 1, backend=backend, dynamic=True)
+    compiled(X)
+    compiled(torch.ones(20))
+
+    def paused_in_guard():
+        sys.setprofile(lambda frame, event, _: event == "call" and frame.f_code.co_name == "guard" and gate())
+        return compiled(X)
+
+    busy.hold(compile_held_in_backend(busy))  # so that a miss has to wait
+    sys.setswitchinterval(0.5)  # the paused lookup goes on before the other can
+    first, second = gate.hold(paused_in_guard), Worker(lambda: compiled(X))
+    second.settle(or_stalls=True)
+    gate.open()
+    first.join(3)
+    second.join(3)
+    assert not first.is_alive() and not second.is_alive(), "a warm call had to wait"
+    assert torch.equal(first.result(), X - 1) and torch.equal(second.result(), X - 1)
+
+
+@cured_by("fullgraph", "ran eagerly")
+def test_graph_break_beside_fullgraph():
+    races.graph_break_beside_fullgraph()
+
+
+@cured_by("fullgraph", "no compiled frames", where=TORCH >= (2, 13))
+def test_overlapping_fullgraph_calls():
+    gates = Gate(), Gate()
+    warm = torch.compile(lambda x: x.sin(), backend=Backend(running=gates[0]), fullgraph=True)
+    cold = torch.compile(lambda x: x.cos(), backend=Backend(gates[1]), fullgraph=True)
+    warm(X)
+    assert torch.equal(race(lambda: warm(X), gates[0], lambda: cold(X), gates[1])[1], X.cos())
+
+
+@pytest.mark.skipif(TORCH < (2, 13), reason="this torch has no such check")
+@as_on_stock
+def test_fullgraph_still_reports_that_nothing_was_compiled():
+    compiled = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)
+    with torch._dynamo.config.patch(disable=True), pytest.raises(RuntimeError, match="no compiled frames"):
+        compiled(X)
+    with pytest.raises(RuntimeError, match="no compiled frames"):  # now from the frame's stored verdict
+        compiled(X)
+
+
+@as_on_stock
+def test_fullgraph_still_keeps_dynamo_off_what_compiled_code_calls():
+    class Doubling:
+        def __del__(self):
+            doubled.append(self.x * 2)
+
+    def replace(box, x):
+        box.item = x + 1  # the compiled bytecode does this, and so runs __del__
+
+    doubled, backend, box = [], Backend(), type("Box", (), {})()
+    box.item = Doubling()
+    box.item.x = X
+    torch.compile(replace, backend=backend, fullgraph=True)(box, X)
+    assert (backend.compiles, len(doubled)) == (1, 1)
+
+
+@cured_by("reset", "died|Error")
+def test_reset_while_a_thread_waits_to_recompile():
+    ctypes.CDLL(None).mallopt(-6, 165)  # glibc overwrites freed memory, so that reading it shows
+    gate, backend = Gate(), Backend()
+    compiled = torch.compile(lambda x: x.sin(), backend=backend)
+    compiled(X)
+
+    def reset_from_backend():
+        gate()
+        torch.compiler.reset()
+
+    holder = lambda: torch.compile(lambda x: x.cos(), backend=Backend(reset_from_backend))(X)  # noqa: E731
+    race(holder, gate, lambda: [compiled(X.double()), compiled(X.half())], may_wait=True)
+    compiled(X)
+    assert backend.compiles == 4  # the first graph really was forgotten
+
+
+@isolated()
+def test_resets_beside_a_running_call_do_not_use_up_the_recompile_limit():
+    gate, backend = Gate(), Backend()
+    running = gate.hold(lambda: torch.compile(with_graph_break, backend=Backend(running=gate))(X))
+    compiled = torch.compile(lambda x: x.sin(), backend=backend)
+    for _ in range(12):
+        compiled(X)
+        torch.compiler.reset()
+    gate.open()
+    assert running.result().tolist() == [4, 4, 4]
+    assert (backend.compiles, backend.runs) == (12, 12)
+
+
+@cured_by("device_guard", "died", where=TORCH == (2, 11) and not torch.cuda.is_available(), fresh=True)
+def test_compile_after_the_compiling_thread_has_ended():
+    threading.stack_size(64 << 20)  # too large to be cached, so it is unmapped with the thread's storage
+    for size in range(2, 6):
+        compiled = torch.compile(lambda x: x * 2, backend="eager", dynamic=False)
+        assert Worker(lambda: compiled(torch.ones(size)).sum()).result() == 2 * size  # noqa: B023
+        Worker(lambda: threading.Event().wait(0.2)).result()
+    assert torch.compile(lambda x: x * 3, backend="eager")(X).sum() == 9
+
+
+@isolated()
+def test_warm_calls_do_not_wait_for_a_compile():
+    """Among them those whose guards watch what a trace patches."""
+
+    class Layer(torch.nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    @torch.compiler.disable(recursive=False)
+    def plain(x):
+        return x + 1
+
+    gate, layer = Gate(), Layer(3, 3)
+    functions = [lambda x: layer(x), lambda x: fx_leaf(x), lambda x: plain(x * 2), with_graph_break]
+    warm = [torch.compile(function, backend="eager") for function in functions]
+    before = [function(X) for function in warm]
+    _, during = race(races.compile_held_in_trace(gate), gate, lambda: [function(X) for function in warm])
+    assert all(map(torch.equal, before, during))
+
+
+@torch.fx.wrap
+def fx_leaf(x):
+    return x + 2

@@ -1,0 +1,53 @@
+"""First imports. Each test needs a new interpreter."""
+
+import importlib
+import sys
+
+import torch
+
+from torch_threadsafe._check.harness import Gate, Worker, race
+
+from .support import cured_by
+
+
+def held_while_importing(module_file, gate, importer):
+    """`importer` stops just before the code of `module_file` runs."""
+
+    def audit(event, arguments):
+        if event == "exec" and getattr(arguments[0], "co_filename", "").endswith(module_file):
+            gate()
+
+    sys.addaudithook(audit)
+    return importer
+
+
+@cured_by("transformers_imports", "cannot import name", fresh=True)
+def test_first_imports_from_transformers():
+    def import_config():
+        from transformers import AutoConfig
+
+        return AutoConfig
+
+    gate = Gate()
+    first = held_while_importing("transformers/__init__.py", gate, import_config)
+    assert len(set(race(first, gate, import_config, may_wait=True))) == 1
+
+
+@cured_by("imports", "half-imported", fresh=True)
+def test_one_importer_at_a_time():
+    def import_other_end_of_cycle():
+        importlib.import_module("torch._dynamo")
+        return torch.compile(lambda x: x + 1, backend="eager")(torch.ones(()))
+
+    gate = Gate()
+    first = gate.hold(
+        held_while_importing(
+            "_inductor/__init__.py", gate, lambda: importlib.import_module("torch._inductor.config")
+        )
+    )
+    second = Worker(import_other_end_of_cycle)
+    second.settle(or_stalls=True)
+    assert "torch._dynamo" not in sys.modules, "a second thread began on a half-imported cycle"
+    gate.open()
+    first.result()
+    assert second.result() == 2

@@ -1,0 +1,280 @@
+"""install(), uninstall(), status(), and what must not be left behind."""
+
+import builtins
+import gc
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+import threading
+import warnings
+from types import FunctionType
+
+import pytest
+import torch
+
+import torch_threadsafe
+from torch_threadsafe import (
+    PatchError,
+    State,
+    ThreadSafetyWarning,
+    UnsupportedError,
+    install,
+    status,
+    uninstall,
+)
+from torch_threadsafe._check.harness import Gate, Worker
+from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
+from torch_threadsafe._patches import PATCHES
+from torch_threadsafe._primitives.lock import PATIENCE_VARIABLE, compile_lock
+from torch_threadsafe._report import import_patched_modules
+
+from .support import as_on_stock, isolated, on_autograd_thread, together
+
+X = torch.ones(3)
+
+
+def snapshot():
+    """The identity of all that a patch could change, in the modules that patches touch."""
+    names = {name for patch in PATCHES.values() for step in patch.steps for name in step.modules}
+    names |= {"builtins", "math", "random", "importlib._bootstrap", "torch._C", "torch._C._dynamo.eval_frame"}
+    found = {}
+
+    def note(path, value):
+        found[path] = value
+        while type(value) in (FunctionType, staticmethod, classmethod):
+            path += ".code"
+            found[path] = getattr(value, "__code__", None)
+            value = getattr(value, "__wrapped__", None)
+
+    for name in names & sys.modules.keys():
+        found[name] = type(sys.modules[name])
+        for attribute, value in vars(sys.modules[name]).items():
+            if not attribute.startswith("_threadsafe_"):
+                note(f"{name}.{attribute}", value)
+                for member, inner in vars(value).items() if issubclass(type(value), type) else ():
+                    note(f"{name}.{attribute}.{member}", inner)
+    return found
+
+
+def changes(before):
+    after = snapshot()
+    return sorted(path for path in before.keys() | after.keys() if before.get(path) is not after.get(path))
+
+
+def states():
+    return {name: patch.state for name, patch in status().items()}
+
+
+@isolated(installed=False)
+def test_uninstall_restores_the_originals_of_each_patch_and_of_all():
+    import_patched_modules()
+    before = snapshot()
+    for only in [*([name] for name in PATCHES), None]:
+        install(only)
+        assert State.UNSUPPORTED not in states().values(), status()
+        assert changes(before)
+        uninstall()
+        assert changes(before) == [], only
+        assert set(states().values()) == {State.SKIPPED}
+
+
+def test_every_patch_has_a_test_that_fails_without_it_and_is_documented():
+    package = importlib.import_module(__package__)
+    modules = [m.name for m in pkgutil.iter_modules(package.__path__) if m.name.startswith("test_")]
+    tests = [t for name in modules for t in vars(importlib.import_module(f"{__package__}.{name}")).values()]
+    assert {test.patch for test in tests if hasattr(test, "scenario") and hasattr(test, "patch")} == set(
+        PATCHES
+    )
+    with open(os.path.join(package.__path__[0], "../../docs/patches.md")) as file:
+        manual = file.read()
+    assert [name for name in PATCHES if f"`{name}`" not in manual] == []
+
+
+@isolated(installed=False)
+def test_install_is_idempotent_from_many_threads_and_reaches_earlier_compiles():
+    backend = Backend()
+    earlier = torch.compile(Net(), backend=backend)
+    earlier(X)
+    together(lambda _: install(), 8)
+    once = snapshot()
+    install()
+    assert changes(once) == []
+    gate = Gate()
+    gate.hold(lambda: torch.fx.symbolic_trace(Net(gate)))
+    earlier(X)
+    assert (backend.compiles, backend.runs) == (1, 2)
+
+
+@isolated(installed=False, fresh=True)
+def test_patches_wait_for_their_imports_quietly():
+    # This module's own imports have loaded Dynamo, but not these.
+    warnings.simplefilter("error", ThreadSafetyWarning)
+    install()
+    assert "transformers" not in sys.modules
+    assert status()["block_mask"].state is State.WAITING
+    assert "torch.nn.attention.flex_attention" in status()["block_mask"].reason
+    importlib.import_module("torch.nn.attention.flex_attention")
+    assert status()["block_mask"].state is State.APPLIED
+    uninstall()
+    importlib.import_module("transformers.modeling_utils")
+    assert status()["transformers_loading"].state is State.SKIPPED
+
+
+@isolated(installed=False)
+def test_only_skip_and_the_environment():
+    os.environ["TORCH_THREADSAFE_SKIP"] = " stance, config"
+    install(only=["stance", "tracing", "settings"], skip="settings")
+    assert [name for name, state in states().items() if state is State.APPLIED] == ["tracing"]
+    reasons = [status()[name].reason for name in ("stance", "settings", "imports")]
+    assert reasons == ["in TORCH_THREADSAFE_SKIP", "in skip", "not in only"]
+    install()
+    assert (states()["settings"], states()["stance"]) == (State.APPLIED, State.SKIPPED)
+
+
+@pytest.mark.parametrize("where", ["only", "skip", "TORCH_THREADSAFE_SKIP"])
+def test_unknown_name_lists_the_known_ones(where, monkeypatch):
+    if where.isupper():
+        monkeypatch.setenv(where, "fx_flags")
+    with pytest.raises(ValueError, match=f"'fx_flags' in {where}; known: .*fx_flag, .*triton_autotuner"):
+        install(**({} if where.isupper() else {where: ["fx_flags"]}))
+
+
+@isolated(installed=False)
+def test_failing_patch_is_named_and_leaves_nothing_half_done():
+    PATCHES["stance"].step("torch")(lambda edits, torch: 1 / 0)
+    before = snapshot()
+    with pytest.raises(PatchError, match="'stance' failed: ZeroDivisionError"):
+        install()
+    assert changes(before) == []
+    assert set(states().values()) == {State.SKIPPED}
+
+
+@isolated(installed=False)
+def test_unrecognised_torch_warns_once_or_raises_if_strict():
+    del torch.nn.attention._cur_sdpa_kernel_backends
+    with pytest.raises(UnsupportedError, match="'sdpa_kernel'"):
+        install(only=["sdpa_kernel", "settings"], strict=True)
+    assert set(states().values()) == {State.SKIPPED}
+    with pytest.warns(ThreadSafetyWarning, match="'sdpa_kernel'.*_cur_sdpa_kernel_backends") as caught:
+        install()
+        install()
+    assert len(caught) == 1
+    assert (states()["sdpa_kernel"], states()["settings"]) == (State.UNSUPPORTED, State.APPLIED)
+
+
+@isolated(installed=False)
+def test_source_that_changed_on_disk_is_not_used():
+    import linecache
+
+    file = torch.nn.attention.__file__
+    lines = [line.replace("dict.fromkeys", "sorted") for line in linecache.getlines(file)]
+    linecache.cache[file] = (0, None, lines, file)
+    with pytest.warns(ThreadSafetyWarning, match="not what was imported"):
+        install(only="sdpa_kernel")
+
+
+@isolated()
+def test_long_wait_logs_the_holder_and_its_stack():
+    os.environ[PATIENCE_VARIABLE], gate, messages = "0.1", Gate(), []
+    logged = threading.Event()
+    logging.getLogger("torch_threadsafe").addFilter(
+        lambda r: (messages.append(r.getMessage()), logged.set())[1]
+    )
+    holder = gate.hold(compile_held_in_backend(gate))
+    waiter = Worker(torch.fx.Tracer)
+    assert logged.wait(60)
+    gate.open()
+    waiter.result()
+    assert len(messages) == 1
+    assert f"held by thread {holder.name!r}" in messages[0] and "in call_user_compiler" in messages[0]
+
+
+@isolated()
+def test_forked_child_inherits_no_lock_and_no_swap():
+    gate, call, maximum = Gate(), torch.nn.Module.__call__, builtins.max
+    gate.hold(lambda: torch.export.export(Net(gate), (X,)))
+
+    def in_child(batch):
+        model = Net()
+        result = torch.compile(model, backend="aot_eager", fullgraph=True)(X)
+        return (
+            torch.allclose(result, model(X)),
+            vars(torch.nn.Module)["__call__"] is call,
+            builtins.max is maximum,
+        )
+
+    loader = torch.utils.data.DataLoader(
+        [0], num_workers=1, collate_fn=in_child, timeout=60, multiprocessing_context="fork"
+    )
+    assert list(loader) == [(True, True, True)]
+
+
+@isolated()
+def test_exception_or_ctrl_c_inside_a_trace_leaves_nothing_behind():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    call, maximum = vars(torch.nn.Module)["__call__"], builtins.max
+    for error in (ValueError, KeyboardInterrupt):
+
+        def fail(error=error):
+            raise error
+
+        for trace in (
+            lambda: torch.fx.symbolic_trace(Net(fail)),
+            lambda: make_fx(Net(fail))(X),
+            lambda: torch.export.export(Net(fail), (X,)),
+            lambda: torch.compile(lambda x: x + 1, backend=Backend(fail))(X),
+        ):
+            with pytest.raises((error, torch._dynamo.exc.BackendCompilerFailed)):
+                trace()
+            assert not compile_lock.held() and torch._C._is_multithreading_enabled()
+            assert not torch.compiler.is_compiling() and not torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+            assert vars(torch.nn.Module)["__call__"] is call and builtins.max is maximum
+    assert Worker(lambda: torch.compile(lambda x: x + 2, backend="eager")(X)).result()[0] == 3
+
+
+@isolated()
+def test_ten_thousand_short_lived_threads_leave_no_state():
+    importlib.import_module("torch._inductor.cudagraph_trees")
+    compiled = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
+
+    def request():
+        with torch.compiler.set_stance("default"), torch.fx.traceback.annotate({"a": 1}):
+            return compiled(X)
+
+    def objects_after(threads):
+        for _ in range(threads):
+            assert Worker(request).result()[0] == 2
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = objects_after(200)
+    assert objects_after(10_000) - before < 1000
+    assert torch_threadsafe.stats()["compiles"] == 1
+
+
+@as_on_stock
+def test_switches_held_round_backward_reach_autograds_threads():
+    from torch._dynamo.utils import _get_error_on_graph_break
+    from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def read():
+        stance, meta = torch._dynamo.eval_frame._stance.stance, torch.fx.traceback.get_current_meta()
+        return stance, _get_error_on_graph_break(), dict(meta.get("custom", {})), is_in_torch_dispatch_mode()
+
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch._dynamo.error_on_graph_break(True),
+        torch.fx.traceback.annotate({"a": 1}),
+        FlopCounterMode(display=False),
+    ):
+        assert on_autograd_thread(read) == ("force_eager", True, {"a": 1}, True)
+    assert on_autograd_thread(read) == ("default", False, {}, False)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        seen = on_autograd_thread(lambda: torch._dynamo.config.recompile_limit)
+    assert seen == (
+        3 if torch.__version__ < "2.12" else 8
+    )  # later releases hand it to compiled backwards only
