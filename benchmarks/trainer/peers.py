@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import sys
+from functools import partial
 from unittest import mock
 
 import torch
@@ -70,7 +71,7 @@ def specforge(run, config):
     return time_step(specforge_step(run, config, config.num_hidden_layers))
 
 
-def speculators(run, config):
+def speculators(run, config, fused_loss=False):
     """Its own recipe (float32 weights under autocast, a compiled forward, a teacher head), with AdamW."""
     sys.modules["speculators.train.data"] = mock.MagicMock()  # Its data loader imports a server's client.
     from speculators.losses import resolve_loss_config
@@ -95,30 +96,45 @@ def speculators(run, config):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # Its trainer takes torch's default AdamW. The fused one is faster, so the ratio errs in its favour.
     optimiser = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+    # Its default is a Triton loss, which Dynamo cannot trace on torch 2.11. So time both ways round that:
+    # the Triton loss outside the compiled graph, and its plain loss inside.
+    loss_config = resolve_loss_config("ce", "fused" if fused_loss and ON_GPU else "eager")
+    if fused_loss:
+        loss_config = {
+            name: (torch.compiler.disable(loss), weight) for name, (loss, weight) in loss_config.items()
+        }
     batch = sample(run, config)
     batch |= {
         "verifier_last_hidden_states": batch["hidden_states"][..., : config.hidden_size].contiguous(),
         "document_ids": torch.zeros_like(batch["input_ids"]),
-        "loss_config": resolve_loss_config("ce", "fused" if ON_GPU else "eager"),
+        "loss_config": loss_config,
         "max_anchors": run.train.anchors,
     }
 
-    def step():
+    def backward():
         with torch.autocast(DEVICE.type, torch.bfloat16):
             loss = model(**batch)[1]
         loss.backward()
+
+    def step():
+        backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
         optimiser.zero_grad()
 
-    step()
+    backward()
+    optimiser.zero_grad()  # It has compiled; it waits without gradients or moments.
     wait_for_turn()
     return time_step(step)
 
 
 def measure(peer, size):
-    result = {"specforge": specforge, "speculators": speculators}[peer](*settings_for(size))
-    return result | {"version": importlib.metadata.version(peer)}
+    peers = {
+        "specforge": specforge,
+        "speculators": speculators,
+        "speculators-fused": partial(speculators, fused_loss=True),
+    }
+    return peers[peer](*settings_for(size)) | {"version": importlib.metadata.version(peer.partition("-")[0])}
 
 
 if __name__ == "__main__":

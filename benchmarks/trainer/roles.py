@@ -76,7 +76,8 @@ def measure(size):
 
     # Each row starts on an idle device, so that the host's time is its own and not time spent blocked.
     drafting.step()
-    replica.warm_up()
+    for row in map(pack, job.rows):  # cuBLAS picks and loads a kernel the first time it meets a shape.
+        replica.add_row(row, features, train=True)
     drafter = np.array(
         [timed(lambda row=row: replica.add_row(row, features, train=True)) for row in map(pack, job.rows)]
     )

@@ -121,7 +121,7 @@ class RuntimeConfig:
     target_graphs: bool = True
     #: Compile the target's norms and MLPs on a GPU.
     target_compile: bool = True
-    #: The most tokens and anchors in a packed row. By default `data.max_length` and `train.anchors`.
+    #: The most tokens and anchors in a packed row. At least `data.max_length` and `train.anchors`.
     row_tokens: int | None = _number(None, least=2)
     row_anchors: int | None = _number(None, least=1)
     #: Slots whose logits are held at one time.
@@ -162,10 +162,6 @@ class RunConfig:
             )
         if not self.data.files and self.data.builtin is None:
             raise UserError("there is nothing to train on: give --data FILE, or data.files in the config")
-        if self.row_tokens < self.data.max_length:
-            raise UserError(f"runtime.row_tokens must be at least data.max_length ({self.data.max_length})")
-        if self.row_anchors < self.train.anchors:
-            raise UserError(f"runtime.row_anchors must be at least train.anchors ({self.train.anchors})")
         if self.drafter.layer_types and len(self.drafter.layer_types) != self.drafter.layers:
             raise UserError(
                 f"drafter.layer_types has {len(self.drafter.layer_types)} entries, "
@@ -178,11 +174,11 @@ class RunConfig:
 
     @property
     def row_tokens(self) -> int:
-        return self.runtime.row_tokens or self.data.max_length
+        return max(self.runtime.row_tokens or 0, self.data.max_length)
 
     @property
     def row_anchors(self) -> int:
-        return self.runtime.row_anchors or self.train.anchors
+        return max(self.runtime.row_anchors or 0, self.train.anchors)
 
     def to_settings(self) -> Settings:
         return dataclasses.asdict(self)
@@ -248,6 +244,7 @@ _REPLACES = {
     "data.files": "builtin",
     "data.builtin": "files",
     "train.epochs": "max_steps",
+    "drafter.layers": "layer_types",
 }
 _PATHS = {"data.files", "data.held_out_files", "data.cache_dir", "drafter.init_from"}
 
@@ -256,9 +253,13 @@ def _absolute(name: str, value: Any, folder: Path) -> Any:
     if isinstance(value, list):
         return [_absolute(name, item, folder) for item in value]
     if isinstance(value, str) and (name in _PATHS or name == "target.model"):
+        if not value:
+            raise UserError(f"{name} is empty")
         path = os.path.abspath(folder / os.path.expanduser(value))
         if name in _PATHS or os.path.isdir(path):
             return path
+        if value.startswith((".", "/", "~")):  # No Hugging Face id looks like this.
+            raise UserError(f"{name}: there is no folder {path}")
     return value
 
 
@@ -310,6 +311,8 @@ def checked(name: str, value: Any, hint: Any) -> Any:
         if value not in arguments:
             raise UserError(f"{name} must be one of {', '.join(arguments)}, not {value!r}")
         return value
+    if hint == tuple[str, ...] and isinstance(value, str):
+        return (value,)
     if kind is tuple and isinstance(value, list | tuple):
         return tuple(checked(f"{name}[{index}]", item, arguments[0]) for index, item in enumerate(value))
     if kind is float and type(value) is int:

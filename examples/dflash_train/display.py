@@ -1,8 +1,11 @@
 """What the user sees of a run: notes, and a progress bar (or, in a log file, a line now and then)."""
 
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -13,9 +16,27 @@ from dflash_train.metrics import Record
 _SECONDS_BETWEEN_LINES = 10
 
 
+class _Stderr:
+    """Standard error, but deaf to failures: a closed terminal or pipe is no reason to lose a run."""
+
+    def write(self, text: str) -> None:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            # Python would try again at exit, and fail the process.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
 class Display:
     def __init__(self, quiet: bool = False) -> None:
-        self._console = Console(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False)
+        self._console = Console(
+            file=cast(TextIO, _Stderr()), quiet=quiet, markup=False, emoji=False, highlight=False
+        )
         self._last_line = time.monotonic()
 
     def tell(self, text: str) -> None:
@@ -35,6 +56,8 @@ class Display:
             TextColumn("{task.description}", markup=False),
             TimeRemainingColumn(),
             console=self._console,
+            redirect_stdout=False,
+            redirect_stderr=False,
             refresh_per_second=2,
             speed_estimate_period=300,
             disable=not self._console.is_terminal,

@@ -1,31 +1,24 @@
-"""One invocation of ``train``: checks and set-up, checkpoints and signals, and the exported drafter."""
+"""One invocation of ``train``: set-up, checkpoints and signals, and the exported drafter."""
 
-import dataclasses
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import torch
 import transformers
 from safetensors import SafetensorError
 
-from dflash_train import checkpoint
+from dflash_train import checkpoint, preflight
 from dflash_train.config import RunConfig
-from dflash_train.corpus import Corpus, load_corpus
 from dflash_train.devices import Placement, place
 from dflash_train.display import Display
 from dflash_train.distributed import World, joined, local_rank_and_size
 from dflash_train.drafter import export
-from dflash_train.drafter.config import DrafterConfig
-from dflash_train.drafter.model import initial_weights
 from dflash_train.errors import UserError
 from dflash_train.metrics import MetricsLog, Record
-from dflash_train.replica import uses_flex
 from dflash_train.run_folder import RunFolder
-from dflash_train.target.loading import load_text_config, load_tokenizer
 from dflash_train.trainer import Step, Trainer
 
 #: The run ends after this many steps in a row whose loss or gradient was not finite.
@@ -35,17 +28,11 @@ MOST_SKIPPED_IN_A_ROW = 20
 def train(run: RunConfig, folder: RunFolder, *, resume: bool) -> int:
     """Run to the end or until a signal, and return the exit status."""
     placement = place(run.runtime, torch.cuda.device_count(), *local_rank_and_size())
-    for device in placement.drafters:
-        uses_flex(run.runtime, device)
     _share_cores(placement)
     transformers.logging.disable_progress_bar()
     with joined(placement.drafters[0], run.runtime.timeout) as world, ExitStack() as stack:
         if world.is_leader:
             stack.enter_context(folder.claimed())
-            if folder.holds_results() and not resume:
-                raise UserError(
-                    f"{folder.path} already holds a run; add --resume, or choose another --output"
-                )
         return _Session(run, folder, placement, world, resume).train()
 
 
@@ -58,10 +45,12 @@ def _share_cores(placement: Placement) -> None:
 
 @contextmanager
 def _catching_signals() -> Iterator[list[int]]:
-    """Yield a list that gets the first SIGINT or SIGTERM. A second one has its usual effect."""
+    """Yield a list that gets the first SIGINT, SIGTERM or SIGHUP. A second has its usual effect."""
     caught: list[int] = []
     in_main = threading.current_thread() is threading.main_thread()
     usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    if in_main and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Under nohup it stays ignored.
+        usual[signal.SIGHUP] = signal.SIG_DFL
 
     def restore() -> None:
         for number, handler in usual.items():
@@ -69,8 +58,10 @@ def _catching_signals() -> Iterator[list[int]]:
 
     def catch(number: int, frame: object) -> None:
         caught.append(number)
-        restore()
-        os.write(2, b"\nStopping after this step, with a checkpoint. Signal again to stop without one.\n")
+        if number != signal.SIGHUP:  # A closing terminal sends several.
+            restore()
+        with suppress(OSError):
+            os.write(2, b"\nStopping after this step, with a checkpoint. Signal again to stop without one.\n")
 
     for number in usual:
         signal.signal(number, catch)
@@ -86,78 +77,23 @@ class _Session:
     ) -> None:
         self._run, self._folder, self._world = run, folder, world
         self._display = display = Display(quiet=not world.is_leader)
-        self._skipped_in_a_row = 0
+        self._skipped = self._skipped_in_a_row = 0
         self._log: MetricsLog | None = None
 
-        # Whatever can be refused is checked before any weights load.
-        target, tokenizer = load_text_config(run.target), load_tokenizer(run.target)
-        self._resumed = checkpoint.find_latest(folder.checkpoints, display.tell) if resume else None
-        init_from = Path(run.drafter.init_from) if run.drafter.init_from and not self._resumed else None
-        if self._resumed:
-            self._config = self._resumed.drafter
-        elif init_from:
-            self._config = export.load_config(init_from)
-        else:
-            self._config = DrafterConfig.for_target(run.drafter, target, tokenizer)
-        self._config.check_fits(target)
-        if self._config.head_dim < 16 and any(
-            uses_flex(run.runtime, device) for device in placement.drafters
-        ):
-            raise UserError(
-                "flex_attention needs a drafter.head_dim of 16 or more; or set runtime.attention=dense"
-            )
-        self._corpus = load_corpus(run, tokenizer, target.vocab_size, display.tell_now_and_then)
-        self._start = self._starting_step(self._corpus, resume)
-        for note in self._corpus.notes:
-            display.tell(note)
-
-        weights = (
-            export.load_weights(init_from, self._config)
-            if init_from
-            else initial_weights(self._config, run.train.seed)
-        )
+        self._start = start = preflight.check(run, folder, placement, world, display, resume=resume)
+        weights, corpus = start.weights(run.train.seed), start.corpus
         display.tell(
             f"Drafter: {sum(map(torch.numel, weights.values())):,} parameters. "
-            f"Data: {len(self._corpus.train):,} samples, and {len(self._corpus.held_out):,} held out.\n"
+            f"Data: {len(corpus.train):,} samples, and {len(corpus.held_out):,} held out.\n"
             f"Target threads: {', '.join(map(str, placement.targets))}. "
             f"Drafter threads: {', '.join(map(str, placement.drafters))}."
         )
-        self._trainer = Trainer(run, self._config, weights, self._corpus, placement, world)
-        if self._resumed:
-            self._trainer.optimiser.restore(self._resumed.states(), self._resumed.updates)
-
-    def _starting_step(self, corpus: Corpus, resume: bool) -> int:
-        folder, resumed = self._folder, self._resumed
-        if resumed:
-            if resumed.data_fingerprint != corpus.fingerprint:
-                raise UserError(
-                    f"the training data is not what {resumed.folder} was trained on, so it cannot resume"
-                )
-            self._display.tell(f"Resuming after step {resumed.step}.")
-        elif resume:
-            if folder.drafter.exists():
-                raise UserError(
-                    f"{folder.path} holds a drafter but no checkpoint; use --init-from and another --output"
-                )
-            self._display.tell(f"{folder.path} holds no checkpoint yet; starting from step 0.")
-        start = resumed.step if resumed else 0
-        self._world.require_same(
-            start, "the processes found different checkpoints; give them one shared --output"
-        )
-        self._world.require_same(
-            (
-                corpus.fingerprint,
-                dataclasses.astuple(self._run.train),
-                self._run.row_tokens,
-                self._run.row_anchors,
-                self._config,
-            ),
-            "the processes were given different data or settings",
-        )
-        return start
+        self._trainer = Trainer(run, start.drafter, weights, corpus, placement, world)
+        if start.resumed:
+            self._trainer.optimiser.restore(start.resumed.states(), start.resumed.updates)
 
     def train(self) -> int:
-        steps, done = self._trainer.schedule.steps, self._start
+        steps, done = self._trainer.schedule.steps, self._start.step
         if done > steps:
             raise UserError(f"the run is at step {done} already, past the {steps} steps asked for")
         with ExitStack() as stack:
@@ -165,8 +101,8 @@ class _Session:
             if self._world.is_leader:
                 with self._writing():
                     self._folder.write_config(self._run)
-                    if self._resumed:
-                        checkpoint.set_aside_newer(self._folder.checkpoints, self._resumed)
+                    if self._start.resumed:
+                        checkpoint.set_aside_newer(self._folder.checkpoints, self._start.resumed)
                     self._log = stack.enter_context(closing(MetricsLog(self._folder, self._run.output, done)))
             stopped_by = 0
             with self._display.progress(done, steps) as show, closing(self._trainer.steps(done)) as queued:
@@ -183,6 +119,8 @@ class _Session:
                     if stopped_by:
                         break
             self._export()
+        if self._skipped:
+            self._display.tell(f"{self._skipped} step(s) were not finite and were skipped.")
         if done < steps:
             self._display.tell(f"Stopped after step {done}. Continue with --resume.")
             return 128 + stopped_by
@@ -194,7 +132,10 @@ class _Session:
             with self._writing():
                 self._log.write(record)
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if record["skipped"] else 0
-        if self._skipped_in_a_row >= min(MOST_SKIPPED_IN_A_ROW, self._trainer.schedule.steps):
+        self._skipped += record["skipped"]
+        # One bad batch may come last by chance; but a run that ends in several has diverged.
+        steps = self._trainer.schedule.steps
+        if self._skipped_in_a_row >= (min(2, steps) if record["step"] == steps else MOST_SKIPPED_IN_A_ROW):
             raise UserError(
                 f"the loss or gradient was not finite in {self._skipped_in_a_row} steps in a row, "
                 "none of which reached the weights; check the target, or lower train.learning_rate"
@@ -207,7 +148,12 @@ class _Session:
                 self._log.sync()  # A checkpoint must never be ahead of the log.
                 keep, optimiser = self._run.output.keep_checkpoints, self._trainer.optimiser
                 checkpoint.save(
-                    self._folder.checkpoints, step, optimiser, self._config, self._corpus.fingerprint, keep
+                    self._folder.checkpoints,
+                    step,
+                    optimiser,
+                    self._start.drafter,
+                    self._start.corpus.fingerprint,
+                    keep,
                 )
                 self._log.plot_if_stale()
 
@@ -215,7 +161,7 @@ class _Session:
         if self._log:
             with self._writing():
                 export.save_drafter(
-                    self._folder.drafter, self._config, self._trainer.optimiser.state("weights")
+                    self._folder.drafter, self._start.drafter, self._trainer.optimiser.state("weights")
                 )
                 self._log.plot()
 

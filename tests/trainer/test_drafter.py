@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
+from dflash_train.distributed import World
 from dflash_train.drafter import export
 from dflash_train.drafter.model import to_published
 from dflash_train.drafter.objective import Totals, block_loss
 from dflash_train.drafter.rows import Document, Padding, default_gamma, draw_anchors, pack_row
+from dflash_train.optimiser import ShardedAdamW
 from dflash_train.replica import Borrowed, Features, Replica
 from tests.trainer.runs import tiny_config
 
@@ -74,6 +76,26 @@ def test_reproduces_the_reference_states_loss_and_gradients(reference):
 def test_reproduces_the_reference_through_compiled_flex_attention(kind, block_lists):
     settings = "runtime.compile_mode=default", f"runtime.block_lists={block_lists}"
     Reference(kind, *settings, device="cuda").assert_reproduced()
+
+
+@pytest.mark.gpu
+def test_a_row_and_an_update_never_wait_for_the_device():
+    reference = Reference(
+        "sliding", "runtime.compile_mode=default", "runtime.block_lists=direct", device="cuda"
+    )
+    replica, inputs = reference.replica, reference.inputs()
+    optimiser = ShardedAdamW(
+        tiny_config(), replica.drafter.state_dict(), [replica.device], torch.float32, World()
+    )
+    try:
+        for mode in ("default", "error"):  # Compiling and tuning, the first time, do wait.
+            torch.cuda.set_sync_debug_mode(mode)
+            replica.add_row(*inputs, train=True)
+            optimiser.step([replica.gradients()], replica.totals[0], replica.totals[1], 1e-3)
+            replica.reset()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert optimiser.updates == 2
 
 
 def test_a_block_sees_the_context_up_to_its_anchor_and_no_further(reference):

@@ -171,6 +171,23 @@ def test_a_run_that_is_never_finite_fails(tmp_path, monkeypatch, capsys):
     assert "not finite in 20 steps in a row" in capsys.readouterr().err
 
 
+def test_a_run_that_diverges_at_the_end_fails(tmp_path, capsys):
+    assert train(tmp_path, "--set", "train.learning_rate=1e30", steps=4) == 1
+    assert "not finite" in capsys.readouterr().err
+    assert not (tmp_path / "drafter").exists()
+
+
+def test_a_closed_terminal_still_leaves_a_checkpoint(tmp_path):
+    hang_up_as_usual = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # even under nohup
+    code = f"{hang_up_as_usual}; import runpy; runpy.run_module('dflash_train', run_name='__main__')"
+    with started("-c", code, *tiny(tmp_path, *EAGER, steps=10_000)) as process:
+        wait_until(lambda: RunFolder(tmp_path).holds_results(), process)
+        process.stdout.close()
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(TIMEOUT) == 128 + signal.SIGHUP
+    assert checkpoints(tmp_path) == [len(records(tmp_path))]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_a_checkpoint_that_other_threads_resume(number, unbroken, tmp_path, monkeypatch):
     on_call(monkeypatch, Replica, "add_row", 10, lambda *_: os.kill(os.getpid(), number))
@@ -276,6 +293,7 @@ def test_a_finished_run_can_be_exported_again_or_made_longer(unbroken, copy):
     assert losses(copy)[:-2] == losses(unbroken)
 
 
-def test_init_from_starts_where_that_drafter_ended(unbroken, tmp_path):
-    assert train(tmp_path, "--init-from", unbroken / "drafter", steps=1) == 0
+@pytest.mark.parametrize("inside", ["drafter", "."])
+def test_init_from_starts_where_that_drafter_ended(inside, unbroken, tmp_path):
+    assert train(tmp_path, "--init-from", unbroken / inside, steps=1) == 0
     assert losses(tmp_path)[0] == pytest.approx(losses(unbroken)[-1], abs=0.1)

@@ -51,25 +51,30 @@ def visibility(bounds: Bounds) -> Callable[..., Tensor]:
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None) -> Tensor:
     """Grouped-query attention over [tokens, heads, D] tensors."""
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
-    if isinstance(mask, TileMask):
-        block_mask = BlockMask(
-            seq_lengths=(queries.shape[0], keys.shape[0]),
-            kv_num_blocks=mask.kv_num_blocks,
-            kv_indices=mask.kv_indices,
-            full_kv_num_blocks=mask.full_kv_num_blocks,
-            full_kv_indices=mask.full_kv_indices,
-            q_num_blocks=mask.q_num_blocks,
-            q_indices=mask.q_indices,
-            full_q_num_blocks=mask.full_q_num_blocks,
-            full_q_indices=mask.full_q_indices,
-            BLOCK_SIZE=(TILE, TILE),
-            mask_mod=visibility(mask.bounds),
-        )
-        # With symbolic lengths Inductor cannot see that they are whole tiles, and would check every load.
-        options: Any = {"IS_DIVISIBLE": True}
-        attended = flex_attention(q, k, v, block_mask=block_mask, enable_gqa=True, kernel_options=options)
-        assert isinstance(attended, Tensor)
-    else:
-        attended = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
-    return attended.squeeze(0).transpose(0, 1)
+    k, v = (tensor.transpose(0, 1)[None] for tensor in (keys, values))
+    if not isinstance(mask, TileMask):
+        attended = F.scaled_dot_product_attention(queries.transpose(0, 1)[None], k, v, mask, enable_gqa=True)
+        return attended.squeeze(0).transpose(0, 1)
+
+    block_mask = BlockMask(
+        seq_lengths=(queries.shape[0], keys.shape[0]),
+        kv_num_blocks=mask.kv_num_blocks,
+        kv_indices=mask.kv_indices,
+        full_kv_num_blocks=mask.full_kv_num_blocks,
+        full_kv_indices=mask.full_kv_indices,
+        q_num_blocks=mask.q_num_blocks,
+        q_indices=mask.q_indices,
+        full_q_num_blocks=mask.full_q_num_blocks,
+        full_q_indices=mask.full_q_indices,
+        BLOCK_SIZE=(TILE, TILE),
+        mask_mod=visibility(mask.bounds),
+    )
+    # The query heads of a group go on the batch axis, over which the keys are broadcast. With `enable_gqa`
+    # one backward program would walk a key tile's queries for the whole group, and since nearly every query
+    # sees the first tiles, most of the GPU would wait for those few programs.
+    q = queries.unflatten(1, (keys.shape[1], -1)).permute(2, 1, 0, 3)
+    k, v = (tensor.expand(q.shape[0], -1, -1, -1) for tensor in (k, v))
+    # With symbolic lengths Inductor cannot see that they are whole tiles, and would check every load.
+    options: Any = {"IS_DIVISIBLE": True}
+    attended = flex_attention(q, k, v, block_mask=block_mask, kernel_options=options)
+    return attended.permute(2, 1, 0, 3).flatten(1, 2)

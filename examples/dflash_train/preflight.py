@@ -1,0 +1,102 @@
+"""Everything that can be refused before the target's weights load, and what the run then starts from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from dflash_train import checkpoint
+from dflash_train.config import RunConfig
+from dflash_train.corpus import Corpus, load_corpus
+from dflash_train.devices import Placement, explaining_out_of_memory
+from dflash_train.display import Display
+from dflash_train.distributed import World
+from dflash_train.drafter import export
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.model import initial_weights
+from dflash_train.errors import UserError
+from dflash_train.replica import uses_flex
+from dflash_train.run_folder import RunFolder
+from dflash_train.target.loading import load_text_config, load_tokenizer
+
+
+@dataclass(frozen=True)
+class Start:
+    drafter: DrafterConfig
+    corpus: Corpus
+    resumed: checkpoint.Checkpoint | None
+    init_from: Path | None
+
+    @property
+    def step(self) -> int:
+        return self.resumed.step if self.resumed else 0
+
+    def weights(self, seed: int) -> dict[str, Tensor]:
+        with explaining_out_of_memory(
+            "building the drafter", "lower drafter.layers or drafter.intermediate_size"
+        ):
+            if self.init_from:
+                return export.load_weights(self.init_from, self.drafter)
+            return initial_weights(self.drafter, seed)
+
+
+def check(
+    run: RunConfig, folder: RunFolder, placement: Placement, world: World, display: Display, *, resume: bool
+) -> Start:
+    by_flex = [uses_flex(run.runtime, device) for device in placement.drafters]
+    if world.is_leader and folder.holds_results() and not resume:
+        raise UserError(f"{folder.path} already holds a run; add --resume, or choose another --output")
+    target, tokenizer = load_text_config(run.target), load_tokenizer(run.target)
+    resumed = _checkpoint_to_resume(folder, display) if resume else None
+    init_from = None
+    if resumed:
+        drafter = resumed.drafter
+    elif run.drafter.init_from:
+        init_from = Path(run.drafter.init_from)
+        if RunFolder(init_from).settings.exists():
+            init_from = RunFolder(init_from).drafter
+        drafter = export.load_config(init_from)
+        display.tell(f"Fine-tuning {init_from}. Its own shape is used, whatever the drafter.* settings say.")
+    else:
+        drafter = DrafterConfig.for_target(run.drafter, target, tokenizer)
+    drafter.check_fits(target)
+    if any(by_flex) and drafter.head_dim < 16:
+        raise UserError(
+            "flex_attention needs a drafter.head_dim of 16 or more; or set runtime.attention=dense"
+        )
+
+    corpus = load_corpus(run, tokenizer, target.vocab_size, display.tell_now_and_then)
+    for note in corpus.notes:
+        display.tell(note)
+    _check_lengths(corpus, target)
+    if resumed and resumed.data_fingerprint != corpus.fingerprint:
+        raise UserError(f"the training data is not what {resumed.folder} was trained on, so it cannot resume")
+
+    start = Start(drafter, corpus, resumed, init_from)
+    world.require_same(start.step, "the processes found different checkpoints; give them one shared --output")
+    shared = corpus.fingerprint, drafter, run.train, run.output, run.row_tokens, run.row_anchors
+    world.require_same(shared, "the processes were given different data or settings")
+    return start
+
+
+def _checkpoint_to_resume(folder: RunFolder, display: Display) -> checkpoint.Checkpoint | None:
+    resumed = checkpoint.find_latest(folder.checkpoints, display.tell)
+    if resumed:
+        display.tell(f"Resuming after step {resumed.step}.")
+    elif folder.drafter.exists():
+        raise UserError(
+            f"{folder.path} holds a drafter but no checkpoint; use --init-from and another --output"
+        )
+    else:
+        display.tell(f"{folder.path} holds no checkpoint yet; starting from step 0.")
+    return resumed
+
+
+def _check_lengths(corpus: Corpus, target: Any) -> None:
+    longest = max(corpus.train.lengths.max(), corpus.held_out.lengths.max(initial=0))
+    limit = getattr(target, "max_position_embeddings", None)
+    if limit and longest > limit:
+        raise UserError(
+            f"a sample has {longest} tokens, but the target reads at most {limit}; lower data.max_length"
+        )
