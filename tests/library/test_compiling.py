@@ -29,7 +29,9 @@ def test_holder_runs_its_own_backward_passes():
     torch.compile(
         lambda x: x + 1, backend=Backend(lambda: seen.append(torch._C._is_multithreading_enabled()))
     )(X)
-    assert seen == [False], "the holder would wait for autograd's device thread"
+    with torch._dynamo.convert_frame.compile_lock:
+        seen.append(torch._C._is_multithreading_enabled())
+    assert seen == [False, False], "the holder would wait for autograd's device thread"
     assert torch._C._is_multithreading_enabled()
 
 
@@ -63,20 +65,24 @@ def test_cold_start():
     assert stats["seconds_waited"] > 0
 
 
-@cured_by("compile_once", "resumed")
+@cured_by("compile_once", "3 compiles, 2 effects")
 def test_code_after_a_graph_break_is_compiled_once_and_effects_happen_once():
     gate, effects = Gate(), []
     backend = Backend(lambda: backend.compiles == 2 and gate())
 
+    @torch.compiler.disable
+    def effect():
+        effects.append(1)
+
     def function(x):
         x = x + 1
-        torch._dynamo.disable(effects.append)(1)
+        effect()
         return x * 2
 
     compiled = torch.compile(function, backend=backend)
     results = race(lambda: compiled(X), gate, lambda: compiled(X), may_wait=True)
     assert [r.tolist() for r in results] == [[4, 4, 4]] * 2
-    assert (backend.compiles, len(effects)) == (2, 2), "the resumed frame was compiled twice"
+    assert (backend.compiles, len(effects)) == (2, 2), f"{backend.compiles} compiles, {len(effects)} effects"
 
 
 @isolated()
@@ -128,8 +134,13 @@ def test_hit_does_not_hide_an_entry_from_a_lookup_in_progress():
     compiled(X)
     compiled(torch.ones(20))
 
+    def pause_in_guard(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "guard":
+            gate()
+
     def paused_in_guard():
-        sys.setprofile(lambda frame, event, _: event == "call" and frame.f_code.co_name == "guard" and gate())
+        torch._dynamo.eval_frame.skip_code(pause_in_guard.__code__)
+        sys.setprofile(pause_in_guard)
         return compiled(X)
 
     busy.hold(compile_held_in_backend(busy))  # so that a miss has to wait
@@ -183,19 +194,28 @@ def test_fullgraph_still_keeps_dynamo_off_what_compiled_code_calls():
     assert (backend.compiles, len(doubled)) == (1, 1)
 
 
-@cured_by("reset", "died|Error")
+@cured_by("reset", "changed size")
+def test_torch_compile_called_during_a_reset():
+    gate, backend = Gate(), Backend()
+    backend.reset = gate
+    torch.compile(lambda x: x + 1, backend=backend)
+    _, compiled = race(torch.compiler.reset, gate, lambda: torch.compile(lambda x: x + 2, backend=Backend()))
+    assert compiled(X)[0] == 3
+
+
+@cured_by("reset", "died|Error", where=TORCH < (2, 16))
 def test_reset_while_a_thread_waits_to_recompile():
     ctypes.CDLL(None).mallopt(-6, 165)  # glibc overwrites freed memory, so that reading it shows
     gate, backend = Gate(), Backend()
     compiled = torch.compile(lambda x: x.sin(), backend=backend)
     compiled(X)
 
-    def reset_from_backend():
-        gate()
-        torch.compiler.reset()
+    def reset():
+        with torch._dynamo.convert_frame.compile_lock:
+            gate()
+            torch.compiler.reset()
 
-    holder = lambda: torch.compile(lambda x: x.cos(), backend=Backend(reset_from_backend))(X)  # noqa: E731
-    race(holder, gate, lambda: [compiled(X.double()), compiled(X.half())], may_wait=True)
+    race(reset, gate, lambda: [compiled(X.double()), compiled(X.half())], may_wait=True)
     compiled(X)
     assert backend.compiles == 4  # the first graph really was forgotten
 
@@ -210,7 +230,7 @@ def test_resets_beside_a_running_call_do_not_use_up_the_recompile_limit():
         torch.compiler.reset()
     gate.open()
     assert running.result().tolist() == [4, 4, 4]
-    assert (backend.compiles, backend.runs) == (12, 12)
+    assert (backend.compiles, backend.runs) == (12, 12), vars(backend)
 
 
 @cured_by("device_guard", "died", where=TORCH == (2, 11) and not torch.cuda.is_available(), fresh=True)

@@ -44,7 +44,7 @@ def test_each_thread_records_its_own_graph_and_gives_it_back():
     assert theirs() is None
 
 
-@cured_by("cudagraph_trees", "ended by another")
+@cured_by("cudagraph_steps", "ended by another")
 def test_steps_are_counted_for_each_thread():
     from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
 

@@ -196,11 +196,12 @@ def test_fx_annotation_block():
 
 
 @cured_by("scoped_switches", "recompiled")
-def test_default_device_block():
+def test_default_device_of_another_thread():
     backend = Backend()
     compiled = torch.compile(lambda x: x + 1, backend=backend)
     compiled(X)
-    beside(lambda: torch.device("meta"), lambda: compiled(X))
+    Worker(lambda: torch.set_default_device("meta")).result()
+    compiled(X)
     assert backend.compiles == 1, "it was recompiled"
 
 
@@ -209,8 +210,9 @@ def test_default_device_is_still_guarded():
     compiled = torch.compile(lambda x: torch.ones(x.shape), backend="eager")
     assert compiled(X).device.type == "cpu"
     for device in ("meta", "cpu", "meta"):
-        with torch.device(device):
-            assert compiled(X).device.type == device
+        torch.set_default_device(device)
+        assert compiled(X).device.type == device
+    torch.set_default_device(None)
     assert compiled(X).device.type == "cpu"
 
 

@@ -134,7 +134,7 @@ def test_dynamo_traces_through_what_is_patched():
 
         with sdpa_kernel(SDPBackend.MATH), torch.fx.traceback.annotate({"a": 1}):
             x = checkpoint(torch.sin, x, use_reentrant=False) + torch.ones(3)
-        return x + is_compiling() + 2 * torch.compiler.is_exporting()
+        return x + is_compiling()
 
     compiled = torch.compile(function, backend=(backend := Backend()), fullgraph=True)
     assert all(torch.equal(compiled(X), X.sin() + 1 + 1) for _ in range(2))

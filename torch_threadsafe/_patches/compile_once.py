@@ -55,7 +55,6 @@ def _look_again(
             if found is not None:
                 count("duplicates_avoided")
                 return convert_frame.ConvertFrameReturn(
-                    frame_exec_strategy=c_eval_frame._FrameExecStrategy(),
                     apply_to_code=False,
                     guarded_code=guarded_code(found.code, Placeholder(), found.compile_id),
                 )

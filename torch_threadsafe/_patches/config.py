@@ -8,11 +8,10 @@ layer below it, `env_value_default`, which all threads share. Reading an option 
 """
 
 import copy
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -40,7 +39,7 @@ _writing = _Writing()
 _below: dict[int, tuple[Any, Any]] = {}  # by id: each entry that we share, and its own env_value_default
 _assignments = [0]  # how many there have been; torch's per-context caches are stale once it moves
 _assignments_seen: ContextVar[dict[str, int]] = ContextVar("torch_threadsafe.config")
-_entering = ForkSafeLock()  # protects the `prior` of patch objects that have only one
+_hashing = ForkSafeLock()  # a leaf
 
 
 def _override(entry: Any) -> Any:
@@ -151,7 +150,7 @@ def _on_load(wrapped: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _with_fresh_hash(wrapped: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _entering:  # the cached hash may be one for all threads
+    with _hashing:  # the cached hash may be one for all threads
         if "_hash_dirty_var" in vars(config):
             config._hash_dirty_var.set(True)
         else:
@@ -195,10 +194,16 @@ def _scope_patches(cls: type, edits: Edits) -> None:
         return
     enter, leave = vars(cls)["__enter__"], vars(cls)["__exit__"]
     # Some releases keep the earlier values in one dict, though a decorator is entered by many threads.
-    prior = inspect.getclosurevars(enter).nonlocals["prior"] if "prior" in enter.__code__.co_freevars else {}
+    # The journal takes its place, so it is emptied at once.
+    cells = dict(zip(enter.__code__.co_freevars, enter.__closure__ or (), strict=True))
+    prior = cells["prior"].cell_contents if "prior" in cells else {}
+    prior_lock = ForkSafeLock() if "prior" in cells else nullcontext()
+
+    def open_blocks(self: Any) -> list[_Journal]:
+        return vars(self).setdefault("_open", {}).setdefault(threading.get_ident(), [])  # type: ignore[no-any-return]
 
     def __enter__(self: Any) -> None:
-        with _entering, _journalled() as journal:
+        with prior_lock, _journalled() as journal:
             try:
                 enter(self)
             except BaseException:
@@ -206,20 +211,19 @@ def _scope_patches(cls: type, edits: Edits) -> None:
                 raise
             finally:
                 prior.clear()
-            vars(self).setdefault("_open", []).append((threading.get_ident(), journal))
+        open_blocks(self).append(journal)
 
     def __exit__(self: Any, *exception: Any) -> None:
-        with _entering:
-            blocks = vars(self).get("_open", [])
-            mine = [i for i, (thread, _) in enumerate(blocks) if thread == threading.get_ident()]
-            if not mine:  # entered before install()
-                return leave(self, *exception)  # type: ignore[no-any-return]
-            try:
-                with _journalled():
-                    leave(self, *exception)
-            finally:
-                _roll_back(blocks.pop(mine[-1])[1])
-        return None
+        blocks = open_blocks(self)
+        try:
+            # A block entered before install() has no journal, and torch's assignments must reach all threads.
+            with prior_lock, _journalled() if blocks else nullcontext():
+                leave(self, *exception)
+        finally:
+            if blocks:
+                _roll_back(blocks.pop())
+            if not blocks:
+                del self._open[threading.get_ident()]
 
     vars(__enter__)["scoped"] = True
     edits.replace(cls, "__enter__", __enter__)

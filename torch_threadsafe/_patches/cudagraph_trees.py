@@ -2,8 +2,7 @@
 
 The tree may exist only for the thread that imported it (an AssertionError in `get_obj`). A compiled function
 stays bound to the tree of its first caller, so a second thread overwrites the first one's inputs and
-outputs. And steps are counted for the process, so one thread's call ends another's step ("accessing tensor
-output of CUDAGraphs that has been overwritten"). Here each thread has its own graphs, pool and steps.
+outputs. Here each thread has its own graphs and memory pool, and gives them back when it ends.
 """
 
 import functools
@@ -28,49 +27,10 @@ from .._primitives.swap import swapped
 from .._primitives.threads import other_threads
 from .._stats import count
 
-patch = Patch("cudagraph_trees", 'each thread has its own graphs and steps under mode="reduce-overhead"')
+patch = Patch("cudagraph_trees", 'each thread has its own graphs under mode="reduce-overhead"')
 
 _TREES = "torch._inductor.cudagraph_trees"
 _Compiled = Callable[[list[Any]], Any]
-
-
-# Steps
-
-_steps: PerThread[int] = PerThread(0)
-
-
-class _Generation(int):
-    """Dynamo adds one to its counter at each compiled call. This notes the thread that does."""
-
-    def __add__(self, other: int) -> "_Generation":
-        _steps.set(_steps.get() + other)
-        return _Generation(int(self) + other)
-
-
-class _OwnSteps:
-    generation = _steps.as_property()
-    mark_step_counter = PerThread(0).as_property()
-
-
-@patch.step(_TREES, "torch._dynamo.mutation_guard")
-def _count_steps_per_thread(edits: Edits, trees: ModuleType, mutation_guard: ModuleType) -> None:
-    tracker = mutation_guard.GenerationTracker
-
-    def count_as(kind: type[int]) -> None:
-        tracker.generation = kind(tracker.generation)
-
-    def clear(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        wrapped(*args, **kwargs)
-        count_as(_Generation)
-
-    edits.on_undo(lambda: count_as(int))
-    count_as(_Generation)
-    edits.wrap(tracker if isinstance(tracker, type) else type(tracker), "clear", clear)
-    edits.replace(trees, "MarkStepBox", _OwnSteps())
-    redirect(edits, trees.CUDAGraphTreeManager.get_curr_generation, {"GenerationTracker": _OwnSteps()})
-
-
-# Trees
 
 
 @patch.step(_TREES)
@@ -106,9 +66,6 @@ def _find_tree_at_run_time(edits: Edits, trees: ModuleType, output_code: ModuleT
 def _backward_has_run(trees: ModuleType, device_index: int) -> None:
     if (manager := trees.get_manager(device_index, create_if_none_exists=False)) is not None:
         manager.set_to_running_backward()
-
-
-# Graphs
 
 
 class _Graphs:

@@ -19,7 +19,7 @@ from .._primitives.cache_entries import Placeholder, hide_placeholders, real_ent
 from .._primitives.edits import Edits
 from .._primitives.forks import ForkSafeLock
 from .._primitives.lock import compile_lock
-from .._primitives.rewrite import uses
+from .._primitives.rewrite import redirect, uses
 
 patch = Patch("reset", "torch.compiler.reset() does not free a cache that another thread is reading")
 
@@ -43,6 +43,13 @@ def _free_only_when_idle(edits: Edits, dynamo: ModuleType, eval_frame: ModuleTyp
     hide_placeholders(edits)
     edits.replace(dynamo, "reset_code", reset_code)
     edits.replace(eval_frame, "reset_code", reset_code)
+
+
+@patch.step("torch._dynamo.eval_frame")
+def _reset_backends_from_a_copy(edits: Edits, eval_frame: ModuleType) -> None:
+    # torch.compile() adds to this dict without the lock: "dictionary changed size during iteration".
+    targets = {"cached_backends.values": lambda: list(eval_frame.cached_backends.values())}
+    redirect(edits, eval_frame._reset_guarded_backend_cache, targets)
 
 
 @contextmanager
@@ -82,4 +89,5 @@ def _empty(code: CodeType, calls: list[FrameType]) -> None:
             call.f_locals.setdefault("_threadsafe_retired", []).append(guards)
         if guards.extra_state is not None:
             guards.extra_state.invalidate(entry, Placeholder())
-    c_eval_frame.set_code_exec_strategy(code, c_eval_frame._FrameExecStrategy())
+    default = c_eval_frame._FrameAction.DEFAULT
+    c_eval_frame.set_code_exec_strategy(code, c_eval_frame._FrameExecStrategy(default, default))

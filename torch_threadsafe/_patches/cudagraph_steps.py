@@ -1,0 +1,48 @@
+"""The outputs of a CUDA graph are valid until the next step, and steps are counted for the process.
+
+Any thread's compiled call or `cudagraph_mark_step_begin()` ends every other thread's step: "accessing tensor
+output of CUDAGraphs that has been overwritten by a subsequent run". Here each thread counts its own.
+"""
+
+from types import ModuleType
+from typing import Any
+
+from .._patch import Patch
+from .._primitives.edits import Edits
+from .._primitives.per_thread import PerThread
+from .._primitives.rewrite import redirect
+
+patch = Patch("cudagraph_steps", "a thread's CUDA graph outputs stay valid until its own next step")
+
+_steps: PerThread[int] = PerThread(0)
+
+
+class _Generation(int):
+    """Dynamo adds one to its counter at each compiled call. This notes the thread that does."""
+
+    def __add__(self, other: int) -> "_Generation":
+        _steps.set(_steps.get() + other)
+        return _Generation(int(self) + other)
+
+
+class _OwnSteps:
+    generation = _steps.as_property()
+    mark_step_counter = PerThread(0).as_property()
+
+
+@patch.step("torch._inductor.cudagraph_trees", "torch._dynamo.mutation_guard")
+def _count_steps_per_thread(edits: Edits, trees: ModuleType, mutation_guard: ModuleType) -> None:
+    tracker = mutation_guard.GenerationTracker
+
+    def count_as(kind: type[int]) -> None:
+        tracker.generation = kind(tracker.generation)
+
+    def clear(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        wrapped(*args, **kwargs)
+        count_as(_Generation)
+
+    edits.on_undo(lambda: count_as(int))
+    count_as(_Generation)
+    edits.wrap(tracker if isinstance(tracker, type) else type(tracker), "clear", clear)
+    edits.replace(trees, "MarkStepBox", _OwnSteps())
+    redirect(edits, trees.CUDAGraphTreeManager.get_curr_generation, {"GenerationTracker": _OwnSteps()})
