@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 import transformers
-from common import DEVICE, serve, settings_for, time_step, wait_for_turn
+from common import DEVICE, release_memory, serve, settings_for, time_step, wait_for_turn
 from torch.nn.attention.flex_attention import create_block_mask
 
 ON_GPU = DEVICE.type == "cuda"
@@ -71,8 +71,8 @@ def specforge(run, config):
     return time_step(specforge_step(run, config, config.num_hidden_layers))
 
 
-def speculators(run, config, fused_loss=False):
-    """Its own recipe (float32 weights under autocast, a compiled forward, a teacher head), with AdamW."""
+def speculators(run, config):
+    """Its own recipe (float32 weights under autocast, a compiled forward, a teacher head), with its AdamW."""
     sys.modules["speculators.train.data"] = mock.MagicMock()  # Its data loader imports a server's client.
     from speculators.losses import resolve_loss_config
     from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
@@ -94,15 +94,11 @@ def speculators(run, config, fused_loss=False):
     if ON_GPU:  # It compiles create_block_mask, and at these sizes ptxas runs for minutes.
         model._create_mask_fn = create_block_mask
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    # Its trainer takes torch's default AdamW. The fused one is faster, so the ratio errs in its favour.
-    optimiser = torch.optim.AdamW(trained, lr=1e-4, fused=True)
-    # Its default is a Triton loss, which Dynamo cannot trace on torch 2.11. So time both ways round that:
-    # the Triton loss outside the compiled graph, and its plain loss inside.
-    loss_config = resolve_loss_config("ce", "fused" if fused_loss and ON_GPU else "eager")
-    if fused_loss:
-        loss_config = {
-            name: (torch.compiler.disable(loss), weight) for name, (loss, weight) in loss_config.items()
-        }
+    # Dynamo cannot trace its Triton loss on torch 2.11, so that runs outside the compiled graph.
+    loss_config = {
+        name: (torch.compiler.disable(loss), weight)
+        for name, (loss, weight) in resolve_loss_config("ce", "fused" if ON_GPU else "eager").items()
+    }
     batch = sample(run, config)
     batch |= {
         "verifier_last_hidden_states": batch["hidden_states"][..., : config.hidden_size].contiguous(),
@@ -116,25 +112,26 @@ def speculators(run, config, fused_loss=False):
             loss = model(**batch)[1]
         loss.backward()
 
-    def step():
+    def step(optimiser):
         backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
         optimiser.zero_grad()
 
     backward()
-    optimiser.zero_grad()  # It has compiled; it waits without gradients or moments.
+    model.zero_grad()
     wait_for_turn()
-    return time_step(step)
+    # Its trainer builds torch's default AdamW. One changed argument would speed it up, so time that too.
+    result = time_step(partial(step, torch.optim.AdamW(trained, lr=1e-4)))
+    release_memory()
+    return result | {
+        "with_fused_adamw": time_step(partial(step, torch.optim.AdamW(trained, lr=1e-4, fused=True)))
+    }
 
 
 def measure(peer, size):
-    peers = {
-        "specforge": specforge,
-        "speculators": speculators,
-        "speculators-fused": partial(speculators, fused_loss=True),
-    }
-    return peers[peer](*settings_for(size)) | {"version": importlib.metadata.version(peer.partition("-")[0])}
+    result = {"specforge": specforge, "speculators": speculators}[peer](*settings_for(size))
+    return result | {"version": importlib.metadata.version(peer)}
 
 
 if __name__ == "__main__":

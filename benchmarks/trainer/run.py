@@ -19,7 +19,7 @@ from pathlib import Path
 
 GROUPS = {
     # speculators comes first because it alone holds its memory while it waits.
-    "step-8b": ["peers speculators 8b", "peers speculators-fused 8b", "peers specforge 8b", "step 8b"],
+    "step-8b": ["peers speculators 8b", "peers specforge 8b", "step 8b"],
     "step-27b": ["peers specforge 27b", "step 27b"],
     "roles": ["roles 27b"],
     "threads": ["threads 8b {steps}"],
@@ -82,13 +82,18 @@ def report_step(size, results):
     ours = results[f"step {size}"]
     print(f"\nOne drafter step, {size} sizes: 3072 tokens, 512 anchors, median of 15")
     print(f"  dflash-train            {ours['ms']:6.1f} ms  {ours['peak_gib']:5.1f} GiB")
-    for peer in ("specforge", "speculators", "speculators-fused"):
+    peers = {}
+    for peer in ("specforge", "speculators"):
         if theirs := results.get(f"peers {peer} {size}"):
-            speed, memory = theirs["ms"] / ours["ms"], ours["peak_gib"] / (theirs["peak_gib"] or math.nan)
-            print(
-                f"  {peer + ' ' + theirs['version']:23} {theirs['ms']:6.1f} ms  {theirs['peak_gib']:5.1f} GiB"
-                f"   ours is {speed:.2f}x as fast, in {memory:.2f} of its memory"
-            )
+            peers[f"{peer} {theirs['version']}"] = theirs
+            if "with_fused_adamw" in theirs:
+                peers["  given a fused AdamW"] = theirs["with_fused_adamw"]
+    for name, theirs in peers.items():
+        speed, memory = theirs["ms"] / ours["ms"], ours["peak_gib"] / (theirs["peak_gib"] or math.nan)
+        print(
+            f"  {name:23} {theirs['ms']:6.1f} ms  {theirs['peak_gib']:5.1f} GiB"
+            f"   ours is {speed:.2f}x as fast, in {memory:.2f} of its memory"
+        )
     print(
         f"  against plain fp32: loss off by {ours['loss_error']:.1e}, worst gradient by "
         f"{ours['gradient_error']:.1e} (relative): {'agrees' if ours['agrees'] else 'DOES NOT AGREE'}"

@@ -75,6 +75,8 @@ class ShapeConfig:
     rope_theta: float | None = _number(None, above=0)
     target_layer_ids: tuple[int, ...] = ()
     mask_token_id: int | None = _number(None, least=0)
+    #: What the final norm's weights start as. Below 1, it tames the first logits of a head with long rows.
+    initial_output_scale: float = _number(1.0, above=0)
     #: A drafter folder to fine-tune. Its own shape then replaces every setting above.
     init_from: str | None = None
 

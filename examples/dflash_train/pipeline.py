@@ -276,15 +276,16 @@ class _Meter:
     """Keeps one thread a single row ahead of its device, and times both."""
 
     def __init__(self) -> None:
-        self._previous: tuple[Mark, Mark] | None = None
+        self._running: deque[tuple[Mark, Mark]] = deque()
         self._host_time = time.thread_time()
 
     def row_queued(self, start: Mark, stop: Mark) -> tuple[float, float]:
-        """Wait for the row before this one. Return its device time, and the thread's CPU time since then."""
-        previous, self._previous = self._previous, (start, stop)
+        """Wait for the row before this one. Return the device and CPU time used since the last call."""
+        self._running.append((start, stop))
         busy = 0.0
-        if previous is not None:
-            previous[1].hold_host()
-            busy = previous[1].seconds_since(previous[0])
+        while len(self._running) > 1 or (self._running and stop.reached()):
+            first, last = self._running.popleft()
+            last.hold_host()
+            busy += last.seconds_since(first)
         before, self._host_time = self._host_time, time.thread_time()
         return busy, self._host_time - before

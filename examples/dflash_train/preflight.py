@@ -32,13 +32,15 @@ class Start:
     def step(self) -> int:
         return self.resumed.step if self.resumed else 0
 
-    def weights(self, seed: int) -> dict[str, Tensor]:
+    def weights(self, run: RunConfig) -> dict[str, Tensor]:
         with explaining_out_of_memory(
             "building the drafter", "lower drafter.layers or drafter.intermediate_size"
         ):
             if self.init_from:
                 return export.load_weights(self.init_from, self.drafter)
-            return initial_weights(self.drafter, seed)
+            weights = initial_weights(self.drafter, run.train.seed)
+        weights["norm"] *= run.drafter.initial_output_scale
+        return weights
 
 
 def check(

@@ -81,7 +81,7 @@ class _Session:
         self._log: MetricsLog | None = None
 
         self._start = start = preflight.check(run, folder, placement, world, display, resume=resume)
-        weights, corpus = start.weights(run.train.seed), start.corpus
+        weights, corpus = start.weights(run), start.corpus
         display.tell(
             f"Drafter: {sum(map(torch.numel, weights.values())):,} parameters. "
             f"Data: {len(corpus.train):,} samples, and {len(corpus.held_out):,} held out.\n"

@@ -62,6 +62,7 @@ class Trainer:
     ) -> None:
         self.schedule = Schedule(run, corpus)
         self._run, self._placement, self._world = run, placement, world
+        self._carried_seconds = {"target": 0.0, "drafter": 0.0}
         dtype = compute_dtype(run.runtime, placement.drafters)
         with explaining_out_of_memory("loading the target", TARGET_REMEDIES):
             model = self._load_target()
@@ -141,7 +142,10 @@ class Trainer:
         """How hard this process's two roles worked."""
         record: Record = {}
         for role, threads in (("target", len(self.targets)), ("drafter", len(self.replicas))):
-            record[f"{role}_utilisation"] = usage[role].busy_seconds / (threads * seconds)
+            # A row's time is known only when it ends, so what does not fit this step counts in the next.
+            busy, available = self._carried_seconds[role] + usage[role].busy_seconds, threads * seconds
+            self._carried_seconds[role] = max(0.0, busy - available)
+            record[f"{role}_utilisation"] = min(1.0, busy / available)
             record[f"{role}_host_seconds"] = usage[role].host_seconds
             record[f"{role}_padded_tokens"] = usage[role].tokens
         record["padded_anchors"] = usage["drafter"].blocks

@@ -71,9 +71,12 @@ def test_gpu_threads_give_the_oracles_losses(targets, drafters, mode, oracle, tm
 
 
 @pytest.mark.gpu
-def test_five_and_three_threads_train_in_bfloat16_for_100_steps(tmp_path):
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_five_and_three_threads_train_in_bfloat16_for_100_steps(mode, tmp_path):
     devices = ["--target-devices", "cuda,cuda,cuda,cuda,cuda", "--drafter-devices", "cuda,cuda,cuda"]
-    status, output = finished("-m", "dflash_train", *tiny(tmp_path, *RAGGED, *devices, steps=100))
+    status, output = finished(
+        "-m", "dflash_train", *tiny(tmp_path, *RAGGED, *devices, "--compile-mode", mode, steps=100)
+    )
     assert status == 0, output
     assert len(losses(tmp_path)) == 100
     assert losses(tmp_path)[-1] < losses(tmp_path)[0] - 1

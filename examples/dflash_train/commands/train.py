@@ -105,6 +105,8 @@ def run(args: argparse.Namespace) -> int:
     if settings.runtime.compile_mode != "reduce-overhead" and "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if settings.runtime.threadsafe:
+        # The drafters wait for each other's first compile, and minutes of that are no sign of a deadlock.
+        os.environ.setdefault("TORCH_THREADSAFE_LOG_WAIT_SECONDS", "600")
         import torch_threadsafe
 
         torch_threadsafe.install()

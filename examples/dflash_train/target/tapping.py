@@ -159,6 +159,9 @@ class _Graphs:
             self._output = target.states(self._input)
             for length in lengths[1:]:  # Compiling and tuning cannot happen while a graph is recorded.
                 target.states(self._input[:length])
+            # A graph holds the address of cuBLAS's workspace, which reduce-overhead frees when it records.
+            # With none cached now, theirs comes from their own pool, and lasts as long as they do.
+            torch._C._cuda_clearCublasWorkspaces()
             pool = torch.cuda.graph_pool_handle()
             for length in lengths:
                 self._graphs[length] = torch.cuda.CUDAGraph()
@@ -172,6 +175,7 @@ class _Graphs:
                         f"this target cannot be recorded as a CUDA graph; "
                         f"set runtime.target_graphs=false ({error})"
                     ) from error
+            torch._C._cuda_clearCublasWorkspaces()
             self._free = Mark(self._device)
 
     def replay(self, input_ids: Tensor, destination: Tensor) -> None:
