@@ -73,11 +73,8 @@ def serving(x):
         ready.wait(120)
         return figure
 
-    before = reserved()
     during = max(on_threads(hold, THREADS))
-    print(
-        f"graph memory: {(during - before) / THREADS:.1f} MiB a thread, {reserved() - before:.1f} MiB after they end"
-    )
+    print(f"reserved memory that an ending thread gives back: {(during - reserved()) / THREADS:.1f} MiB")
 
 
 if __name__ == "__main__":

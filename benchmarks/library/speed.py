@@ -23,20 +23,24 @@ def mlp(depth):
 
 
 def warm_calls(x):
-    for title, function in {
-        "compiled function": torch.compile(lambda x: x.sin() + 1),
-        "  fullgraph=True": torch.compile(lambda x: x.sin() + 1, fullgraph=True),
-        "  dynamic=False": torch.compile(lambda x: x.sin() + 1, dynamic=False),
-        "compiled module": torch.compile(mlp(2).requires_grad_(False)),
-        "eager module": mlp(2).requires_grad_(False),
+    model = mlp(2).requires_grad_(False)
+    for title, make in {
+        "compiled function": lambda: torch.compile(lambda x: x.sin() + 1),
+        "  dynamic=False": lambda: torch.compile(lambda x: x.sin() + 1, dynamic=False),
+        "  fullgraph=True": lambda: torch.compile(lambda x: x.sin() + 1, fullgraph=True),
+        "compiled module": lambda: torch.compile(model),
+        "eager module": lambda: model,
     }.items():
-        function(x)
+        stock = make()
+        stock(x)
+        with installed():
+            patched = make()
         variants = {
-            "stock": (False, function),
-            "installed": (True, function),
-            "one lock": (False, locked(function, threading.RLock())),
+            "stock": (False, stock),
+            "installed": (True, patched),
+            "one lock": (False, locked(stock, threading.RLock())),
         }
-        report(title, compare(lambda f: seconds_per_call(lambda: f(x), 200), variants, 31), "us", 1e6)
+        report(title, compare(lambda f: seconds_per_call(lambda: f(x), 200), variants, 41), "us", 1e6)
 
 
 def compile_something(x):

@@ -19,13 +19,13 @@ def installed():
 
 
 def seconds_per_call(call, calls):
-    """The best of five batches, which leaves out interruptions."""
+    """The best of eight batches, which leaves out interruptions and the interpreter's warm-up."""
     batches = []
-    for _ in range(5):
-        start = time.perf_counter()
+    for _ in range(8):
+        start = time.thread_time()
         for _ in range(calls):
             call()
-        batches.append((time.perf_counter() - start) / calls)
+        batches.append((time.thread_time() - start) / calls)
     return min(batches)
 
 

@@ -7,7 +7,8 @@ from transformers import LlamaForCausalLM  # noqa: F401
 
 import torch_threadsafe._check.races  # noqa: F401
 
-torch.set_num_threads(1)  # an OpenMP pool does not survive a fork
-torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(2))  # and autograd refuses one
+torch.compile(lambda x: x.sin(), backend="aot_eager")(
+    torch.ones(2)
+)  # no backward: autograd does not survive a fork
 torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
 torch.compiler.reset()

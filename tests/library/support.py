@@ -1,6 +1,7 @@
 """Every library test runs in a process of its own, through one of these decorators."""
 
 import importlib.util
+import os
 import re
 import threading
 
@@ -9,6 +10,8 @@ import torch
 
 from torch_threadsafe._check.harness import TIMEOUT, Worker
 from torch_threadsafe._check.isolation import run_isolated
+
+os.environ["OMP_NUM_THREADS"] = "1"  # for the children: an OpenMP pool does not survive a fork
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")

@@ -40,7 +40,8 @@ def test_module_that_compiles_at_import_beside_compile_that_imports_it():
     gate, folder = Gate(), tempfile.TemporaryDirectory()
     sys.modules["hooks"] = types.SimpleNamespace(gate=gate)
     Path(folder.name, "warms_up.py").write_text(
-        "import hooks, torch\nhooks.gate()\nSCALE = torch.compile(lambda x: x * 3, backend='eager')(torch.ones(()))"
+        "import hooks, torch\nhooks.gate()\n"
+        "SCALE = torch.compile(lambda x: x * 3, backend='eager')(torch.ones(()))"
     )
     sys.path.insert(0, folder.name)
 
@@ -159,7 +160,7 @@ def test_graph_break_beside_fullgraph():
     races.graph_break_beside_fullgraph()
 
 
-@cured_by("fullgraph", "no compiled frames", where=TORCH >= (2, 13))
+@isolated()
 def test_overlapping_fullgraph_calls():
     gates = Gate(), Gate()
     warm = torch.compile(lambda x: x.sin(), backend=Backend(running=gates[0]), fullgraph=True)
@@ -188,10 +189,13 @@ def test_fullgraph_still_keeps_dynamo_off_what_compiled_code_calls():
         box.item = x + 1  # the compiled bytecode does this, and so runs __del__
 
     doubled, backend, box = [], Backend(), type("Box", (), {})()
+    compiled = torch.compile(replace, backend=backend, fullgraph=True)
+    box.item = None
+    compiled(box, X)
     box.item = Doubling()
     box.item.x = X
-    torch.compile(replace, backend=backend, fullgraph=True)(box, X)
-    assert (backend.compiles, len(doubled)) == (1, 1)
+    compiled(box, X)
+    assert (backend.compiles, len(doubled)) == (1, 1), (backend.compiles, doubled)
 
 
 @cured_by("reset", "changed size")

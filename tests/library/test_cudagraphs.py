@@ -89,6 +89,7 @@ def test_synchronise_waits_for_a_capture():
     torch._C._cuda_synchronize = lambda: events.append("synchronise")
     torch.cuda.synchronize = lambda: None
     torch.cuda.current_device = lambda: 0
+    torch.cuda.current_stream = lambda: torch.cuda
 
     class Recorder:
         def capture_begin(self):

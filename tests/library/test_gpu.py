@@ -117,6 +117,23 @@ def test_capture_survives_a_thread_that_draws_and_synchronises():
 
 
 @on_gpu
+def test_replay_does_not_wait_for_another_threads_capture():
+    gate, x = Gate(), torch.ones(64, device="cuda")
+
+    def capture(during):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            during()
+            x.add_(1)
+        return graph
+
+    warm = capture(lambda: None)
+    warm.replay()
+    race(lambda: capture(gate), gate, warm.replay)[0].replay()
+    assert x.mean() == 4
+
+
+@on_gpu
 def test_graphs_that_draw_never_repeat_numbers():
     compiled = torch.compile(lambda x: x + torch.rand_like(x), mode="reduce-overhead")
 
@@ -126,7 +143,11 @@ def test_graphs_that_draw_never_repeat_numbers():
             draws = [(compiled(x) if index else torch.rand_like(x)).clone() for _ in range(200)]
             return torch.stack(draws).cpu()
 
-    assert len(torch.cat(together(draw, 4)).unique(dim=0)) == 800
+    drawn_at = {}
+    for thread, draws in enumerate(together(draw, 4)):
+        for step, numbers in enumerate(draws.tolist()):
+            drawn_at.setdefault(tuple(numbers), []).append((thread, step))
+    assert len(drawn_at) == 800, [places for places in drawn_at.values() if len(places) > 1]
 
 
 @on_gpu

@@ -74,7 +74,7 @@ def test_uninstall_restores_the_originals_of_each_patch_and_of_all():
     for only in [*([name] for name in PATCHES), None]:
         install(only)
         assert State.UNSUPPORTED not in states().values(), status()
-        assert changes(before)
+        assert changes(before) or State.APPLIED not in states().values(), only
         uninstall()
         assert changes(before) == [], only
         assert set(states().values()) == {State.SKIPPED}
@@ -188,7 +188,7 @@ def test_long_wait_logs_the_holder_and_its_stack():
     gate.open()
     waiter.result()
     assert len(messages) == 1
-    assert f"held by thread {holder.name!r}" in messages[0] and "in call_user_compiler" in messages[0]
+    assert f"held by thread {holder.name!r}" in messages[0] and "self._compiling()" in messages[0]
 
 
 @isolated()

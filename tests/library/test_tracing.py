@@ -113,15 +113,15 @@ def test_overlapping_traces():
 def test_every_way_in_waits_for_a_compile():
     from functorch.compile import aot_function, nop
 
-    graph, program = make_fx(lambda x: (x @ x,))(X), torch.export.export(Net(), (X,))
-    inductor_pass = {"post_grad_custom_pre_pass": lambda graph: 1 / 0, "fx_graph_cache": False}
+    graph, program = make_fx(lambda x: (x.view(1, 3),))(X), torch.export.export(Net(), (X,))
+    inductor_options = {"cpp.vec_isa_ok": False, "compile_threads": 1}  # no C++ to build
     entries = {
         "Tracer": torch.fx.Tracer,
         "make_fx": lambda: make_fx(lambda x: x + 1)(X),
         "export": lambda: torch.export.export(Net(), (X,)),
         "run_decompositions": program.run_decompositions,
         "aot_function": lambda: aot_function(lambda x: x + 1, nop)(X),
-        "inductor": lambda: pytest.raises(Exception, torch._inductor.compile, graph, [X], inductor_pass),
+        "inductor": lambda: torch._inductor.compile(graph, [X], inductor_options),
     }
     gate = Gate()
     compiling = gate.hold(compile_held_in_backend(gate))
@@ -131,6 +131,26 @@ def test_every_way_in_waits_for_a_compile():
     gate.open()
     for worker in (compiling, *workers.values()):
         worker.result()
+
+
+@cured_by("graph_code", "another thread's names")
+def test_two_threads_generate_the_code_of_one_graph():
+    gates = Gate(), Gate()
+    waiting, graph = list(gates), torch.fx.Graph()
+    graph.output(x := graph.placeholder("x"))
+    generate = graph._python_code
+
+    def held(*args, **kwargs):
+        namer = x._repr_fn
+        waiting.pop(0)()
+        assert x._repr_fn is namer, "it went on with another thread's names"
+        return generate(*args, **kwargs)
+
+    def source():
+        return graph.python_code("self").src
+
+    graph._python_code = held
+    assert all("return x" in code for code in race(source, gates[0], source, gates[1], may_wait=True))
 
 
 def causal(batch, head, query, key):

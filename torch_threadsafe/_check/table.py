@@ -17,7 +17,8 @@ def check() -> int:
     ]
     print(f"torch {torch.__version__}; each race runs in a process of its own\n")
     print(f"{'':8}{'':52}{'stock':8}patched", flush=True)
-    on_stock, remaining = [], []
+    on_stock: list[str] = []
+    remaining: list[str] = []
     for number, race in enumerate(chosen, 1):
         title = (race.__doc__ or race.__name__).rstrip(".")
         print(f"{f'{number}/{len(chosen)}':8}{title:52}", end="", flush=True)

@@ -8,6 +8,7 @@ layer below it, `env_value_default`, which all threads share. Reading an option 
 """
 
 import copy
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from torch.utils import _config_module
 from .._patch import Patch
 from .._primitives.edits import Edits, expect_parameters, subclasses
 from .._primitives.forks import ForkSafeLock
-from .._primitives.per_thread import PerThread
+from .._primitives.per_thread import PerThread, own_values
 from .._primitives.rewrite import wrap_in_place
 
 patch = Patch("config", "assigning a compiler option reaches every thread, config.patch() only its own")
@@ -98,6 +99,7 @@ def _split_the_slot(edits: Edits, module: ModuleType) -> None:
             _adopt(entry)
     if "user_override" in vars(entry_class):  # a plain attribute, with its default on the class
         edits.replace(entry_class, "user_override", property(_get_per_thread, _set_per_thread))
+        edits.replace(base, "_make_closure_patcher", _make_closure_patcher)
     edits.wrap(entry_class, "__init__", _on_new_entry)
 
     for cls in (base, *subclasses(base)):
@@ -120,8 +122,25 @@ def _get_per_thread(entry: Any) -> Any:
 
 
 def _set_per_thread(entry: Any, value: Any) -> None:
-    state = entry.__dict__
-    (state.get("_per_thread") or state.setdefault("_per_thread", PerThread(_UNSET))).set(value)
+    _cell(entry).set(value)
+
+
+def _cell(entry: Any) -> Any:
+    return vars(entry).get("_per_thread") or vars(entry).setdefault("_per_thread", PerThread(_UNSET))
+
+
+def _make_closure_patcher(config: Any, **changes: Any) -> Callable[[], Callable[[], None]]:
+    """How `dynamic=` is applied on each warm call. Going through the property would be noticeably slower."""
+    overrides = {_cell(config._config[name]): value for name, value in changes.items()}
+
+    def change() -> Callable[[], None]:
+        values, earlier = own_values(), {}
+        for cell in overrides:
+            earlier[cell] = values.get(cell, _UNSET)
+        values.update(overrides)
+        return functools.partial(values.update, earlier)
+
+    return change
 
 
 def _on_new_entry(wrapped: Any, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

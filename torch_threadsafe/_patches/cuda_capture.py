@@ -25,6 +25,7 @@ from .._primitives.threads import other_threads
 patch = Patch("cuda_capture", "other threads' synchronising and random draws pause during a graph capture")
 
 _DRAIN_SECONDS = 0.05
+_drawing = ForkSafeLock()  # held while work that draws random numbers is launched; taken inside the gate
 
 
 @patch.step("torch.cuda.graphs")
@@ -42,11 +43,14 @@ def _pause_others(edits: Edits, graphs: ModuleType) -> None:
             gate.close()
             held.callback(gate.open)
             if company:
-                torch.cuda.synchronize()  # capturing resets the seed that running graphs read
+                # Beginning a capture resets the seed that the other graphs read.
+                torch.cuda.synchronize()
+                held.callback(torch.cuda.current_stream().synchronize)
                 # Autograd's device thread may be waiting at the gate on another thread's behalf.
                 held.enter_context(torch.autograd.set_multithreading_enabled(False))
             wrapped(*args, **kwargs)
             graph._threadsafe_held, graph._threadsafe_device = held.pop_all(), torch.cuda.current_device()
+            vars(graph).pop("_threadsafe_draws", None)
 
     def end(wrapped: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with vars(graph).pop("_threadsafe_held", ExitStack()):
@@ -59,7 +63,7 @@ def _pause_others(edits: Edits, graphs: ModuleType) -> None:
     for name in ("_cuda_emptyCache", "_accelerator_emptyCache"):
         edits.wrap(torch._C, name, _between_recordings)
     if draws is not None:
-        edits.wrap(graphs.CUDAGraph, "replay", _replay)
+        _take_turns_to_draw(edits, graphs.CUDAGraph)
         edits.on_undo(draws.restore)
 
 
@@ -105,7 +109,8 @@ class RandomOperators:
         def kernel(operator: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not keyset.has(backend):
                 return operator.redispatch(keyset & below, *args, **kwargs)
-            with gate:
+            # A replay reads the generator's offset and advances it later, without the generator's lock.
+            with gate, _drawing:
                 return operator.redispatch(keyset & below, *args, **kwargs)
 
         # Every thread's calls pass BackendSelect. Only factories have a kernel there, and they draw through
@@ -129,24 +134,29 @@ class RandomOperators:
             self._library._destroy()
 
 
-_drawing = ForkSafeLock()  # held while a graph that draws is launched; a leaf
 _last_to_draw: dict[int, tuple[int, Any]] = {}  # by device: the thread, and its stream
 
 
-def _replay(wrapped: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _take_turns_to_draw(edits: Edits, graph_class: Any) -> None:
     """All graphs on a device read their seed from one tensor, which each replay that draws fills first."""
-    with gate:
-        if not getattr(graph, "_threadsafe_draws", True):
-            wrapped(*args, **kwargs)
+    original = graph_class.replay
+
+    @functools.wraps(original)
+    def replay(graph: Any) -> None:
+        if not graph._threadsafe_draws:
+            original(graph)
             return
         device = getattr(graph, "_threadsafe_device", torch.cuda.current_device())
         generator, stream = torch.cuda.default_generators[device], torch.cuda.current_stream(device)
-        with _drawing:
+        with gate, _drawing:
             thread, earlier_stream = _last_to_draw.get(device, (None, stream))
             if thread != get_ident() and earlier_stream != stream:
                 stream.wait_stream(earlier_stream)
             offset = generator.get_offset()
-            wrapped(*args, **kwargs)
+            original(graph)
             graph._threadsafe_draws = generator.get_offset() != offset
             if graph._threadsafe_draws:
                 _last_to_draw[device] = get_ident(), stream
+
+    edits.add(graph_class, "_threadsafe_draws", True)  # until a replay shows otherwise
+    edits.replace(graph_class, "replay", replay)

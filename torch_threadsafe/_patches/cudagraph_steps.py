@@ -4,25 +4,27 @@ Any thread's compiled call or `cudagraph_mark_step_begin()` ends every other thr
 output of CUDAGraphs that has been overwritten by a subsequent run". Here each thread counts its own.
 """
 
+import itertools
 from types import ModuleType
 from typing import Any
 
 from .._patch import Patch
 from .._primitives.edits import Edits
-from .._primitives.per_thread import PerThread
+from .._primitives.per_thread import PerThread, own_values
 from .._primitives.rewrite import redirect
 
 patch = Patch("cudagraph_steps", "a thread's CUDA graph outputs stay valid until its own next step")
 
 _steps: PerThread[int] = PerThread(0)
+_numbers = itertools.count(1)
 
 
 class _Generation(int):
-    """Dynamo adds one to its counter at each compiled call. This notes the thread that does."""
+    """Dynamo adds one to its counter at each compiled call. This begins a new step for its thread."""
 
     def __add__(self, other: int) -> "_Generation":
-        _steps.set(_steps.get() + other)
-        return _Generation(int(self) + other)
+        own_values()[_steps] = step = _Generation(next(_numbers))
+        return step
 
 
 class _OwnSteps:

@@ -119,8 +119,8 @@ def _for_each_thread(graph: Callable[[list[Any]], _Compiled], without_graph: _Co
         except _Busy:
             count("cudagraph_fallbacks")
             warnings.warn(
-                f"Another thread has been recording a CUDA graph for over {capture.PATIENCE_SECONDS:.0f} s, so "
-                "this call runs its compiled kernels without one. torch_threadsafe.stats() counts such calls.",
+                f"Another thread has been recording a CUDA graph for over {capture.PATIENCE_SECONDS:.0f} s, "
+                "so this call runs its compiled kernels without one. torch_threadsafe.stats() counts these.",
                 ThreadSafetyWarning,
                 stacklevel=1,
             )
@@ -136,7 +136,7 @@ def _for_each_thread(graph: Callable[[list[Any]], _Compiled], without_graph: _Co
 
 
 def _in_turn(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The first of these steps in a call waits its turn, before anything is changed, and the call keeps it."""
+    """A call waits its turn at the first of these steps, before anything is changed, and then keeps it."""
     if _call.can_fall_back and not _call.recording:
         if not capture.recording.acquire(timeout=capture.PATIENCE_SECONDS):
             raise _Busy

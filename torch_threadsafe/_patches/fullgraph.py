@@ -22,13 +22,13 @@ from .._primitives.lock import compile_lock
 patch = Patch("fullgraph", "a fullgraph=True call constrains only its own thread")
 
 _OFF = -1
+_STRICT = "error_on_dynamo_callback_in_fullgraph_compiled_code"
 
 
 class _Call(threading.local):
     """Like Dynamo's callback, this belongs to the system thread and does not pass to autograd's."""
 
     frames = _OFF  # compiled frames run by the fullgraph call that this thread is in
-    strict = False  # whether compiling a nested frame is an error, rather than skipped
 
 
 _call = _Call()
@@ -39,7 +39,7 @@ def _apply_per_thread(edits: Edits, dynamo: ModuleType, eval_frame: ModuleType) 
     if hasattr(eval_frame, "set_eval_frame_override"):
         _replace_override(edits, eval_frame)
     elif _count_is_shared(eval_frame.set_fullgraph_compiled_frame_count):
-        _replace_count(edits, eval_frame)
+        _replace_count(edits, eval_frame, dynamo.config)
     else:
         raise NotNeeded("this torch keeps the fullgraph state per thread")
     wrap_frame_callback(edits, _on_miss)
@@ -56,79 +56,64 @@ def _count_is_shared(set_count: Callable[[int], int]) -> bool:
 
 
 def _replace_override(edits: Edits, eval_frame: ModuleType) -> None:
-    modes = eval_frame._EvalFrameOverride
-    none, skip, error = modes.NONE, modes.SKIP, modes.ERROR
+    none, skip = eval_frame._EvalFrameOverride.NONE, eval_frame._EvalFrameOverride.SKIP
 
     def set_override(mode: Any) -> Any:
-        previous = none if _call.frames == _OFF else error if _call.strict else skip
-        _call.frames, _call.strict = _OFF if mode is none else 0, mode is error
+        previous = none if _call.frames == _OFF else skip
+        _call.frames = _OFF if mode is none else 0
         return previous
 
     edits.replace(eval_frame, "set_eval_frame_override", set_override)
 
 
-def _replace_count(edits: Edits, eval_frame: ModuleType) -> None:
-    hits = _HitCounter(edits)
+def _replace_count(edits: Edits, eval_frame: ModuleType, config: Any) -> None:
+    """Hits are counted through the one hook that follows a lookup, which guard collectives use too."""
+    call, set_hook = _call, c_eval_frame.set_guard_complete_hook
+    other_hook, hooked, precompiled = set_hook(None), False, bool(config.caching_precompile)
+    set_hook(other_hook)
 
-    def set_count(value: int) -> int:
-        previous = _call.frames
-        if value < 0 or previous < 0:  # a nested call does not restart the count
-            _call.frames = value
-            if not hits.hooked:
-                hits.hook()
-        return previous or int(hits.incomplete)
-
-    def set_strict(value: bool) -> bool:
-        previous, _call.strict = _call.strict, value
-        return previous
-
-    edits.replace(eval_frame, "set_fullgraph_compiled_frame_count", set_count)
-    edits.replace(eval_frame, "set_fullgraph_error_on_nested_compile", set_strict)
-
-
-class _HitCounter:
-    """Counts cache hits through the one hook that follows a lookup, shared with guard collectives."""
-
-    def __init__(self, edits: Edits) -> None:
-        self.hooked = False
-        self.incomplete = bool(torch._dynamo.config.caching_precompile)
-        self._set_hook = c_eval_frame.set_guard_complete_hook
-        self._next = self._set_hook(None)
-        self._set_hook(self._next)
-        edits.replace(c_eval_frame, "set_guard_complete_hook", self._set_next)
-        edits.wrap(c_eval_frame, "_load_precompile_entry", self._on_precompile)
-        edits.on_undo(lambda: self._set_hook(self._next))
-
-    def hook(self) -> None:
-        self._set_hook(self._on_lookup)
-        self.hooked = True
-
-    def _set_next(self, hook: Any) -> Any:
-        previous, self._next = self._next, hook
-        self.hook()
-        return previous
-
-    def _on_lookup(self, cache_hit: bool) -> bool:
-        if self._next is not None:
-            cache_hit = self._next(cache_hit)
-        if cache_hit and _call.frames == 0:
-            _call.frames = 1
+    def count_hit(cache_hit: bool) -> bool:
+        if cache_hit and not call.frames:
+            call.frames = 1
         return cache_hit
 
-    def _on_precompile(self, wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.incomplete = True  # hits on precompiled entries bypass the hook
+    def share_hook(hook: Any) -> Any:
+        nonlocal other_hook, hooked
+        set_hook(count_hit if hook is None else lambda cache_hit: count_hit(hook(cache_hit)))
+        previous, other_hook, hooked = other_hook, hook, True
+        return previous
+
+    def set_count(value: int) -> int:
+        previous = call.frames
+        if value < 0 or previous < 0:  # a nested call does not restart the count
+            call.frames = value
+            if not hooked:
+                share_hook(other_hook)
+        return previous or precompiled
+
+    def load_precompiled(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal precompiled
+        precompiled = True  # hits on such entries bypass the hook, so a count of zero proves nothing
         return wrapped(*args, **kwargs)
+
+    edits.on_undo(lambda: set_hook(other_hook))
+    edits.replace(c_eval_frame, "set_guard_complete_hook", share_hook)
+    edits.wrap(c_eval_frame, "_load_precompile_entry", load_precompiled)
+    edits.replace(eval_frame, "set_fullgraph_compiled_frame_count", set_count)
+    # Each fullgraph call reads this option, by way of a failed attribute look-up. Skipping that pays for
+    # counting in Python.
+    edits.add(type(config), _STRICT, property(lambda config: config.__getattr__(_STRICT)))
 
 
 def _on_miss(callback: Callback, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
     if _call.frames == _OFF or in_skipped_file(frame):
         return callback(frame, cache_entry, frame_state)
-    convert_frame = torch._dynamo.convert_frame
+    convert_frame: Any = torch._dynamo.convert_frame
     if not _called_by_compiled_code():
         result = callback(frame, cache_entry, frame_state)
         _call.frames += result.guarded_code is not None
         return result
-    if _call.strict:
+    if getattr(torch._dynamo.config, _STRICT):
         with compile_lock:  # the failing callback patches a global
             return convert_frame.get_fail_callback(lambda *args: callback(*args))(
                 frame, cache_entry, frame_state

@@ -21,4 +21,4 @@ patch = Patch("fx_flag", "one thread's FX trace does not make compiled calls rai
 def _wrap_module(edits: Edits, symbolic_trace: ModuleType) -> None:
     if hasattr(symbolic_trace, "_is_fx_tracing_tls"):
         raise NotNeeded("this torch keeps the flag per thread")
-    make_per_thread(edits, symbolic_trace, {"_is_fx_tracing_flag": False})
+    make_per_thread(edits, symbolic_trace, {"_is_fx_tracing_flag": False}, hot=["is_fx_symbolic_tracing"])

@@ -4,17 +4,14 @@ Threads that launch it together each benchmark it, and so disturb one another's 
 the losing launchers while the others are still running them. Here one thread tunes and the rest wait.
 """
 
-import weakref
 from types import ModuleType
 from typing import Any
 
 from .._patch import Patch
 from .._primitives.edits import Edits
-from .._primitives.forks import ForkSafeLock
+from .._primitives.forks import lock_of
 
 patch = Patch("inductor_autotuner", "an Inductor kernel is tuned by one thread at its first launch")
-
-_locks: weakref.WeakKeyDictionary[Any, ForkSafeLock] = weakref.WeakKeyDictionary()
 
 
 @patch.step("torch._inductor.runtime.triton_heuristics")
@@ -23,6 +20,6 @@ def _tune_once(edits: Edits, heuristics: ModuleType) -> None:
 
 
 def _tune(wrapped: Any, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    with _locks.setdefault(kernel, ForkSafeLock()):
+    with lock_of(kernel):
         if len(kernel.launchers) != 1:
             wrapped(*args, **kwargs)

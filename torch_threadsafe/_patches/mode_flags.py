@@ -5,11 +5,13 @@ their tracing paths (transformers then mixes hidden states between threads), and
 blocks save and restore stay set for good. Here each thread has its own.
 """
 
+import threading
 from types import ModuleType
 
 from .._patch import Patch
 from .._primitives.edits import Edits
 from .._primitives.per_thread import make_per_thread
+from .._primitives.rewrite import Attribute, redirect
 
 patch = Patch("mode_flags", "is_compiling(), is_exporting() and the dispatch-mode flags are per thread")
 
@@ -20,7 +22,7 @@ def _compiler(edits: Edits, compiler: ModuleType) -> None:
     if not hasattr(compiler, "_session_flags"):  # which keeps these two per thread
         flags += ["_is_compiling_flag", "_is_exporting_flag"]
     if flags:
-        make_per_thread(edits, compiler, dict.fromkeys(flags, False))
+        make_per_thread(edits, compiler, dict.fromkeys(flags, False), hot=["is_compiling", "is_exporting"])
 
 
 @patch.step("torch.utils._python_dispatch")
@@ -44,9 +46,27 @@ def _fake_kernel_context(edits: Edits, fake_impl: ModuleType) -> None:
     make_per_thread(edits, fake_impl, {"global_ctx_getter": fake_impl.get_none})
 
 
+class _InCompiledModule(threading.local):
+    """Entered by every call of a compiled module, so it is a plain counter rather than a property."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.depth -= 1
+
+    @property
+    def inside(self) -> bool:
+        return self.depth > 0
+
+
 @patch.step("torch._dynamo.eval_frame")
 def _in_compiled_module(edits: Edits, eval_frame: ModuleType) -> None:
-    make_per_thread(edits, eval_frame, {"_in_optimized_module": False})
+    block = _InCompiledModule()
+    redirect(edits, eval_frame._is_in_optimized_module, {"_in_optimized_module": Attribute(block, "inside")})
+    edits.replace(eval_frame, "_set_in_optimized_module", lambda: block)
 
 
 @patch.step("torch._dynamo.graph_bytecode_inputs", "torch._functorch._aot_autograd.runtime_wrappers")

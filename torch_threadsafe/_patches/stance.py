@@ -9,7 +9,7 @@ import dis
 import sys
 import threading
 import weakref
-from threading import get_ident
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -19,7 +19,7 @@ from .._primitives.forks import ForkSafeLock
 from .._primitives.frames import Callback, in_skipped_file, wrap_frame_callback
 from .._primitives.per_thread import PerThread
 from .._primitives.rewrite import Attribute, redirect
-from .._primitives.threads import Callers
+from .._primitives.threads import in_backward, is_foreign, other_threads
 
 patch = Patch("stance", "a set_stance() block applies to its own thread, a plain call to all")
 
@@ -32,6 +32,7 @@ class _Stances:
         self.threads_with_own = 0
         self.own: PerThread[Any] = PerThread(None)
         self.lock = ForkSafeLock()  # protects these and the C flag; a leaf
+        self.before_unsafe: Callable[[], None] = lambda: None
         self._eval_frame = eval_frame
 
     def __getattr__(self, name: str) -> Any:
@@ -47,6 +48,8 @@ class _Stances:
 
     def change(self, own: Any, shared: Any = None) -> None:
         with self.lock:
+            if own is not None and own.skip_guard_eval_unsafe:  # every stance begins as a thread's own
+                self.before_unsafe()
             self.shared = shared or self.shared
             self.threads_with_own += (own is not None) - (self.own.get() is not None)
             self._eval_frame._stance = self  # first, so that no thread's own stance is ever missed
@@ -113,46 +116,52 @@ def _ends_statement(frame: FrameType | None) -> bool:
     return True
 
 
-class _Raised(threading.local):
-    flag = False
+class _GuardSkipping(threading.local):
+    raised = False  # whether this thread last raised the flag, in case that is per thread
 
 
 def _skip_guards_only_if_all_agree(edits: Edits, eval_frame: Any, stances: _Stances) -> None:
     """Each compiled call copies `skip_guard_eval_unsafe` into a C flag, which all threads' lookups read.
 
     Raise that flag only while it is right for every thread that makes compiled calls. A thread that asked
-    and is refused has its guards checked, which is slower but never wrong.
+    and is refused has its guards checked, which is slower but never wrong. Calls pay for this only once some
+    thread has taken the stance.
     """
     set_flag, wanted = eval_frame.set_skip_guard_eval_unsafe, eval_frame._is_skip_guard_eval_unsafe_stance
-    raised_here, raised = _Raised(), [False]
-
-    def lower() -> None:
-        with stances.lock:
-            callers.several = True
-            raised[0] = False
-            set_flag(False)
-
-    callers = Callers(on_second=lower)
+    here, raised, callers = _GuardSkipping(), False, set[int]()
 
     def on_call() -> bool:
-        if not callers.several and get_ident() != callers.only:
-            callers.note()
+        nonlocal raised
         skip: bool = wanted()
-        if skip or raised[0] or raised_here.flag:
-            with stances.lock:
-                raised[0] = raised_here.flag = skip and not (callers.several and stances.threads_with_own)
-                set_flag(raised[0])
+        with stances.lock:
+            if len(callers) < 2 and not (in_backward() and is_foreign(threading.current_thread())):
+                callers.add(threading.get_ident())
+            agreed = skip and (len(callers) < 2 or not stances.threads_with_own)
+            if agreed or raised or here.raised:
+                raised = here.raised = agreed
+                set_flag(agreed)
         return skip
 
+    def take_over() -> None:
+        if eval_frame._is_skip_guard_eval_unsafe_stance is wanted:
+            callers.update(other_threads(), [threading.get_ident()])  # any may be inside a call already
+            eval_frame._is_skip_guard_eval_unsafe_stance = on_call
+            eval_frame.set_skip_guard_eval_unsafe = bool
+
+    def hand_back() -> None:
+        eval_frame._is_skip_guard_eval_unsafe_stance, eval_frame.set_skip_guard_eval_unsafe = wanted, set_flag
+        set_flag(False)
+
     def on_miss(callback: Callback, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
-        if eval_frame._stance.skip_guard_eval_unsafe and not in_skipped_file(frame):
+        if wanted() and not in_skipped_file(frame):
             raise RuntimeError(
                 "Recompilation triggered with skip_guard_eval_unsafe stance. Warm the model up with all its "
                 "inputs before taking this stance."
             )
         return callback(frame, cache_entry, frame_state)
 
-    edits.replace(eval_frame, "_is_skip_guard_eval_unsafe_stance", on_call)
-    edits.replace(eval_frame, "set_skip_guard_eval_unsafe", bool)
-    edits.on_undo(lambda: set_flag(False))
+    edits.on_undo(hand_back)
     wrap_frame_callback(edits, on_miss)
+    stances.before_unsafe = take_over
+    if wanted():
+        take_over()

@@ -6,19 +6,16 @@ and a call that misses the tuner's cache takes the tuner's lock and looks again.
 """
 
 import threading
-import weakref
 from collections.abc import Iterator, MutableMapping
 from types import ModuleType
 from typing import Any
 
 from .._patch import Patch, Unrecognised
 from .._primitives.edits import Edits, subclasses
-from .._primitives.forks import ForkSafeLock
+from .._primitives.forks import ForkSafeLock, lock_of
 from .._primitives.rewrite import uses
 
 patch = Patch("triton_autotuner", "Triton's autotuner keeps each call's state apart and tunes a key once")
-
-_locks: weakref.WeakKeyDictionary[Any, ForkSafeLock] = weakref.WeakKeyDictionary()
 
 
 class _Call(MutableMapping[Any, Any]):
@@ -32,7 +29,7 @@ class _Call(MutableMapping[Any, Any]):
 
     def __contains__(self, key: object) -> bool:
         if key not in self._cache and self.lock is None:
-            lock = _locks.setdefault(self.tuner, ForkSafeLock())
+            lock = lock_of(self.tuner)
             lock.acquire()
             self.lock = lock
         return key in self._cache
@@ -70,7 +67,7 @@ def _separate_calls(edits: Edits, autotuner: ModuleType) -> None:
         for name in {"run", "warmup"} & vars(cls).keys():
             edits.wrap(cls, name, _as_call)
 
-    def on_subclass(cls: type, **kwargs: Any) -> None:
+    def on_subclass(cls: Any, /, **kwargs: Any) -> None:
         super(base, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
         wrap_entries(cls)
 

@@ -1,11 +1,11 @@
 """Each cache hit moves its entry to the front of a C++ list that other threads may be walking.
 
-A walker that had paused in a guard then misses an entry, and a warm function is compiled again. Here the
-reordering stops once a second thread makes a compiled call. Until then it stays on, because the order
-decides which graph runs where two would match, and a program with one thread must keep its graphs.
+A walker that had paused in a guard then misses an entry, and a warm function waits for the compile lock or
+is compiled again. Here the reordering stops at the first miss in a program that has other threads: that is
+before any compile that a warm call could wait for, and `compile_once` makes up for the miss itself. Until
+then it stays on, because the order decides which graph runs where two would match.
 """
 
-from threading import get_ident
 from types import ModuleType
 from typing import Any
 
@@ -13,25 +13,25 @@ from torch._C._dynamo import eval_frame as c_eval_frame
 
 from .._patch import NotNeeded, Patch
 from .._primitives.edits import Edits
-from .._primitives.threads import Callers
+from .._primitives.frames import Callback, wrap_frame_callback
+from .._primitives.threads import other_threads
 
 patch = Patch("warm_lookups", "a cache hit does not make another thread's lookup miss")
 
 
-@patch.step("torch._dynamo.eval_frame")
-def _stop_reordering(edits: Edits, eval_frame: ModuleType) -> None:
+@patch.step("torch._dynamo")
+def _stop_reordering(edits: Edits, dynamo: ModuleType) -> None:
     if not hasattr(c_eval_frame, "_ExtraState"):
         raise NotNeeded("this torch looks up entries in a snapshot of the cache")
     set_lru_cache = c_eval_frame._set_lru_cache  # type: ignore[attr-defined]
-    callers = Callers(on_second=lambda: set_lru_cache(False))
+    stopped = False
 
-    # Any function that each compiled call runs once, before its lookup, would do.
-    wants_no_guards = eval_frame._is_skip_guard_eval_unsafe_stance
+    def on_miss(callback: Callback, *args: Any) -> Any:
+        nonlocal stopped
+        if not stopped and other_threads():
+            stopped = True
+            set_lru_cache(False)
+        return callback(*args)
 
-    def on_call() -> Any:
-        if not callers.several and get_ident() != callers.only:
-            callers.note()
-        return wants_no_guards()
-
-    edits.replace(eval_frame, "_is_skip_guard_eval_unsafe_stance", on_call)
-    edits.on_undo(lambda: callers.several and set_lru_cache(True))
+    wrap_frame_callback(edits, on_miss)
+    edits.on_undo(lambda: stopped and set_lru_cache(True))

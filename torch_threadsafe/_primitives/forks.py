@@ -47,3 +47,11 @@ def _free_locks() -> None:
 
 
 after_fork(_free_locks)
+
+
+_object_locks: weakref.WeakKeyDictionary[Any, ForkSafeLock] = weakref.WeakKeyDictionary()
+
+
+def lock_of(owner: object) -> ForkSafeLock:
+    """A lock for `owner` alone. It is not stored on it, where it would be pickled and copied."""
+    return _object_locks.get(owner) or _object_locks.setdefault(owner, ForkSafeLock())

@@ -24,6 +24,7 @@ log = logging.getLogger("torch_threadsafe")
 PATIENCE_VARIABLE = "TORCH_THREADSAFE_LOG_WAIT_SECONDS"
 _DEFAULT_PATIENCE = 30.0
 _POLL_SECONDS = 0.1
+_FRAMES_SHOWN = 10
 
 
 class _Turn(threading.local):
@@ -120,12 +121,15 @@ class CompileLock(ForkSafeLock):
     def _report_holder(self, waited: float) -> None:
         holder = self._holder
         frame = sys._current_frames().get(holder) if holder is not None else None
+        stack = traceback.format_stack(frame) if frame else ["(unknown)"]
+        if len(stack) > 2 * _FRAMES_SHOWN:  # the middle of a compile's stack is Dynamo calling itself
+            stack[_FRAMES_SHOWN:-_FRAMES_SHOWN] = ["  ...\n"]
         log.warning(
             "Thread %r has waited %.0f s for the compile lock. It is held by thread %r, which is at:\n%s",
             threading.current_thread().name,
             waited,
             next((thread.name for thread in threading.enumerate() if thread.ident == holder), holder),
-            "".join(traceback.format_stack(frame)) if frame else "(unknown)",
+            "".join(stack),
         )
 
 

@@ -115,6 +115,12 @@ def add_reference(stashed: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(stashed))
 
 
+def own_values() -> dict[object, Any]:
+    """This thread's values, by their `PerThread`, for writing."""
+    scope = _here.scope
+    return (scope if scope is not None and scope.stashed else _scope(writing=True)).values
+
+
 def at_thread_exit(callback: Callable[[], object]) -> None:
     """Run `callback` when this thread ends, unless the interpreter ends with it."""
     _scope(writing=True).on_exit.append(callback)
@@ -141,10 +147,7 @@ class PerThread(Generic[_T]):
         return value
 
     def set(self, value: _T) -> None:
-        scope = _here.scope
-        if scope is None or not scope.stashed:
-            scope = _scope(writing=True)
-        scope.values[self] = value
+        own_values()[self] = value
 
     def as_property(self) -> property:
         return property(self.get, lambda _owner, value: self.set(value))
@@ -157,6 +160,19 @@ class PerThread(Generic[_T]):
             yield
         finally:
             self.set(previous)
+
+
+class _Global(PerThread[Any]):
+    """Also knows which threads have left the default, so that readers can skip the look-up if none has."""
+
+    def __init__(self, default: Any) -> None:
+        super().__init__(default)
+        self.in_use: set[int] = set()
+
+    def set(self, value: Any) -> None:
+        values = own_values()
+        values[self] = value
+        (self.in_use.discard if value is self._default else self.in_use.add)(id(values))
 
 
 class PerThreadModule(ModuleType):
@@ -190,18 +206,20 @@ def make_per_thread(
     defaults: dict[str, Any],
     *,
     importers: Sequence[ModuleType] = (),
+    hot: Sequence[str] = (),
 ) -> None:
     """Give each thread its own value of some globals of `module`.
 
     `defaults` maps each name to its first value, or to a class to call for one. The module object exposes
     the globals as properties, and the module's own functions are redirected to these, as are those of
-    `importers`, which took the names with `from module import ...`.
+    `importers`, which took the names with `from module import ...`. The functions named in `hot` are
+    read-only predicates on the path of a warm call. Dynamo must not trace into them.
     """
     state = vars(module)
     if missing := [name for name in defaults if name not in state]:
         raise Unrecognised(f"{module.__name__} has no {', '.join(missing)}")
     cells: dict[str, PerThread[Any]] = {
-        name: PerThread(factory=default) if isinstance(default, type) else PerThread(default)
+        name: PerThread(factory=default) if isinstance(default, type) else _Global(default)
         for name, default in defaults.items()
     }
     alone = not other_threads()
@@ -223,4 +241,5 @@ def make_per_thread(
     for user in (module, *importers):
         for function in functions_of(user):
             if names := [name for name in defaults if name in vars(user) and uses(function, name)]:
-                redirect(edits, function, {name: Attribute(module, name) for name in names})
+                in_use = {n: getattr(cells[n], "in_use", None) for n in names if function.__name__ in hot}
+                redirect(edits, function, {n: Attribute(module, n, in_use.get(n)) for n in names})

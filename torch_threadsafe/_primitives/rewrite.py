@@ -17,9 +17,10 @@ import __future__
 import ast
 import inspect
 import linecache
+import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ class Attribute(NamedTuple):
 
     owner: object
     name: str
+    only_if: Sized | None = None
+    """For a function that only reads: while this is empty, it reads the original name, which is faster."""
 
 
 # For each redirected function: its own code, and the expression that now stands for each name.
@@ -47,7 +50,7 @@ _bodies: weakref.WeakKeyDictionary[FunctionType, FunctionType] = weakref.WeakKey
 def redirect(edits: Edits, function: Any, targets: Mapping[str, object]) -> None:
     """Make the dotted names in `targets` mean something else within `function`."""
     function = _body(function)
-    before = _redirected.get(function, (function.__code__, {}))
+    before: tuple[CodeType, dict[str, str]] = _redirected.get(function, (function.__code__, {}))
     code, expressions = before[0], dict(before[1])
     for name, target in targets.items():
         label = f"{function.__name__}_{name.replace('.', '_')}"
@@ -57,13 +60,10 @@ def redirect(edits: Edits, function: Any, targets: Mapping[str, object]) -> None
         if isinstance(target.owner, ModuleType):
             label = target.owner.__name__.replace(".", "_")
         expressions[name] = f"{_bind(function, label, target.owner)}.{target.name}"
+        if target.only_if is not None:
+            expressions[name] += f" if {_bind(function, f'{name}_in_use', target.only_if)} else {name}"
 
-    definition = _definition(code, function.__globals__)
-    renamer = _Renamer(expressions)
-    definition.body = [renamer.visit(statement) for statement in definition.body]
-    if missing := sorted(expressions.keys() - renamer.found):
-        raise Unrecognised(f"{code.co_qualname} does not use {', '.join(missing)}")
-    _set_code(edits, function, _compile(definition, code))
+    _set_code(edits, function, _rebuild(code, function.__globals__, expressions))
     _redirected[function] = code, expressions
     edits.on_undo(lambda: _redirected.__setitem__(function, before))
 
@@ -180,21 +180,36 @@ def _set_code(edits: Edits, function: FunctionType, code: CodeType) -> None:
     edits.on_undo(lambda: setattr(function, "__code__", previous))
 
 
-def _definition(code: CodeType, module_globals: dict[str, Any]) -> ast.FunctionDef:
-    """Parse the source of `code`, and make sure that it still is what was imported."""
-    lines = linecache.getlines(code.co_filename, module_globals)[code.co_firstlineno - 1 :]
-    source = "".join(inspect.getblock(lines))
-    header = "if True:" if source[:1].isspace() else ""
+def _rebuild(code: CodeType, module_globals: dict[str, Any], expressions: Mapping[str, str]) -> CodeType:
+    lines = linecache.getlines(code.co_filename, module_globals)
+    definition = _definition(code, lines)
+    renamer = _Renamer(expressions, lines)
+    definition.body = [renamer.visit(statement) for statement in definition.body]
+    if missing := sorted(expressions.keys() - renamer.found):
+        raise Unrecognised(f"{code.co_qualname} does not use {', '.join(missing)}")
+    rebuilt = _compile(definition, code)
+    # The file may have been upgraded since it was imported.
+    replaced = set(re.findall(r"\w+", " ".join([*expressions, *expressions.values()])))
+    if rebuilt.co_varnames != code.co_varnames or (set(rebuilt.co_names) ^ set(code.co_names)) - replaced:
+        raise Unrecognised(f"the source of {code.co_qualname} is not what was imported")
+    return rebuilt
+
+
+def _definition(code: CodeType, lines: list[str]) -> ast.FunctionDef:
+    """Parse the source of `code`. `inspect.getsource` would take most of the time of `install()`."""
+    first, end = code.co_firstlineno, max(line or 0 for _, line, _, _ in code.co_positions())
     try:
-        node: Any = ast.parse(header + "\n" * (code.co_firstlineno - 1) + source).body[0]
+        indent = lines[first - 1].removesuffix(lines[first - 1].lstrip())
+        while end < len(lines) and lines[end].startswith((f"{indent} ", "\n")):
+            end += 1
+        header = ("if True:" if indent else "") + "\n" * (first - 1)
+        node: Any = ast.parse(header + "".join(lines[first - 1 : end])).body[0]
+        node = node.body[0] if indent else node
     except (SyntaxError, IndexError):
-        raise Unrecognised(f"the source of {code.co_qualname} cannot be read") from None
-    node = node.body[0] if header else node
-    if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-        rebuilt = _compile(node, code)
-        if (set(rebuilt.co_names), rebuilt.co_varnames) == (set(code.co_names), code.co_varnames):
-            return node
-    raise Unrecognised(f"the source of {code.co_qualname} is not what was imported")
+        node = None
+    if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
+        raise Unrecognised(f"the source of {code.co_qualname} cannot be read")
+    return node
 
 
 def _compile(definition: ast.FunctionDef, like: CodeType) -> CodeType:
@@ -216,9 +231,16 @@ def _compile(definition: ast.FunctionDef, like: CodeType) -> CodeType:
 
 
 class _Renamer(ast.NodeTransformer):
-    def __init__(self, expressions: Mapping[str, str]) -> None:
-        self.expressions = expressions
+    def __init__(self, expressions: Mapping[str, str], lines: list[str]) -> None:
+        self.expressions, self.lines = expressions, lines
         self.found: set[str] = set()
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.stmt):  # most need no walk
+            text = "".join(self.lines[node.lineno - 1 : node.end_lineno])
+            if not any(name.rpartition(".")[2] in text for name in self.expressions):
+                return node
+        return super().visit(node)
 
     def visit_Name(self, node: ast.Name | ast.Attribute) -> ast.AST:
         name = _dotted(node)

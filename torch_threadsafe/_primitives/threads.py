@@ -3,7 +3,6 @@
 import sys
 import threading
 import time
-from collections.abc import Callable
 
 import torch
 
@@ -78,22 +77,3 @@ class Activity:
 
     def others_ran(self) -> bool:
         return self._unknown or any(_processor_time(t) != spent for t, spent in self._times.items())
-
-
-class Callers:
-    """Notices when a second thread takes a path. Callers test `only` inline and then call `note()`."""
-
-    def __init__(self, on_second: Callable[[], object]) -> None:
-        self.only: int | None = None
-        self.several = False
-        self._claims: dict[str, int] = {}
-        self._on_second = on_second
-
-    def note(self) -> None:
-        me = threading.get_ident()
-        if in_backward() and is_foreign(threading.current_thread()) and len(other_threads()) <= 1:
-            return  # autograd's thread, working for the program's only one
-        self.only = self._claims.setdefault("first", me)  # atomic, unlike a test and an assignment
-        if self.only != me:
-            self._on_second()
-            self.several = True
