@@ -130,3 +130,15 @@ def test_a_drafter_folder_that_does_not_match_its_config_is_refused(change, comp
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match=re.escape(complaint)):
         export.load_drafter(tmp_path)
+
+
+def test_the_output_scale_is_where_the_final_norm_starts(tmp_path):
+    assert train(tmp_path, "--set", "drafter.initial_output_scale=0.25", *ONE_AND_ONE, steps=1) == 0
+    norm = load_file(tmp_path / "drafter/model.safetensors")["norm.weight"]
+    assert norm.tolist() == pytest.approx([0.25] * len(norm), abs=0.01)
+
+
+@pytest.mark.parametrize("name", config.preset_names())
+def test_every_preset_is_valid(name):
+    run = RunConfig.from_settings(config.merge(config.read_preset(name), {"data": {"files": ["x"]}}))
+    assert run.train.batch_size >= 3  # so that each drafter can have a row
