@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-_Apply = TypeVar("_Apply", bound=Callable[..., None])
+_Apply = TypeVar("_Apply", bound=Callable[..., object])
 
 
 class NotNeeded(Exception):
@@ -20,7 +20,7 @@ class Step:
     """A part of a patch that stands alone. It runs as soon as all its modules have been imported."""
 
     modules: tuple[str, ...]
-    apply: Callable[..., None]
+    apply: Callable[..., object]
 
 
 @dataclass(frozen=True)

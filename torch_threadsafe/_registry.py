@@ -19,7 +19,7 @@ from ._patches import PATCHES
 from ._primitives.edits import Edits
 from ._primitives.forks import ForkSafeLock
 from ._primitives.lock import compile_lock
-from ._primitives.per_thread import accept_in_dynamo
+from ._primitives.module_globals import accept_in_dynamo
 from ._primitives.rewrite import hide_from_dynamo
 
 SKIP_VARIABLE = "TORCH_THREADSAFE_SKIP"

@@ -1,5 +1,6 @@
 """What install() costs, beside stock torch and beside one lock round every call. Needs no GPU."""
 
+import logging
 import statistics
 import subprocess
 import sys
@@ -22,19 +23,28 @@ def mlp(depth):
     return torch.nn.Sequential(*[m for _ in range(depth) for m in (torch.nn.Linear(8, 8), torch.nn.Tanh())])
 
 
+def tiny(**options):
+    """Each has a code object, and so a cache, of its own."""
+    function = lambda x: x.sin() + 1  # noqa: E731
+    function.__code__ = function.__code__.replace()
+    return torch.compile(function, **options)
+
+
 def warm_calls(x):
     model = mlp(2).requires_grad_(False)
+    compiled_model = torch.compile(model)
     for title, make in {
-        "compiled function": lambda: torch.compile(lambda x: x.sin() + 1),
-        "  dynamic=False": lambda: torch.compile(lambda x: x.sin() + 1, dynamic=False),
-        "  fullgraph=True": lambda: torch.compile(lambda x: x.sin() + 1, fullgraph=True),
-        "compiled module": lambda: torch.compile(model),
+        "compiled function": tiny,
+        "  dynamic=False": lambda: tiny(dynamic=False),
+        "  fullgraph=True": lambda: tiny(fullgraph=True),
+        "compiled module": lambda: compiled_model,
         "eager module": lambda: model,
     }.items():
         stock = make()
         stock(x)
         with installed():
             patched = make()
+            patched(x)
         variants = {
             "stock": (False, stock),
             "installed": (True, patched),
@@ -118,7 +128,7 @@ def install_time():
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}")
     torch.set_num_threads(1)
-    torch._dynamo.config.recompile_limit = 64
+    torch._logging.set_logs(dynamo=logging.ERROR)  # stock torch reports hitting its recompile limit
     batch = torch.ones(4, 8)
     warm_calls(batch)
     with installed():  # first on the main thread, which stock torch 2.11 needs

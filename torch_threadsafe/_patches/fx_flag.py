@@ -12,7 +12,7 @@ from types import ModuleType
 
 from .._patch import NotNeeded, Patch
 from .._primitives.edits import Edits
-from .._primitives.per_thread import make_per_thread
+from .._primitives.module_globals import make_per_thread
 
 patch = Patch("fx_flag", "one thread's FX trace does not make compiled calls raise in the others")
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from .._patch import Patch
 from .._primitives.edits import Edits
-from .._primitives.per_thread import PerThread, make_per_thread
+from .._primitives.module_globals import make_per_thread
+from .._primitives.per_thread import PerThread
 from .._primitives.rewrite import redirect
 from .._primitives.swap import own_getattr, own_setattr
 

@@ -10,19 +10,31 @@ from types import ModuleType
 
 from .._patch import Patch
 from .._primitives.edits import Edits
-from .._primitives.per_thread import make_per_thread
+from .._primitives.module_globals import make_per_thread
 from .._primitives.rewrite import Attribute, redirect
 
 patch = Patch("mode_flags", "is_compiling(), is_exporting() and the dispatch-mode flags are per thread")
 
 
+_SESSION_FLAGS = ("_is_compiling_flag", "_is_exporting_flag")
+_compiler_flags: list[object] = []  # what make_per_thread returned for torch.compiler
+
+
 @patch.step("torch.compiler")
 def _compiler(edits: Edits, compiler: ModuleType) -> None:
     flags = ["_is_non_strict_tracing_flag"] if hasattr(compiler, "_is_non_strict_tracing_flag") else []
-    if not hasattr(compiler, "_session_flags"):  # which keeps these two per thread
-        flags += ["_is_compiling_flag", "_is_exporting_flag"]
+    if not hasattr(compiler, "_session_flags"):  # which keeps them per thread
+        flags += _SESSION_FLAGS
     if flags:
-        make_per_thread(edits, compiler, dict.fromkeys(flags, False), hot=["is_compiling", "is_exporting"])
+        defaults, hot = dict.fromkeys(flags, False), ["is_compiling", "is_exporting"]
+        _compiler_flags[:] = [make_per_thread(edits, compiler, defaults, hot=hot, on_demand=True)]
+
+
+@patch.step("torch.compiler", "torch._export.utils")
+def _export(edits: Edits, compiler: ModuleType, utils: ModuleType) -> None:
+    if not hasattr(compiler, "_session_flags"):
+        targets = {f"torch.compiler.{flag}": Attribute(_compiler_flags[0], flag) for flag in _SESSION_FLAGS}
+        redirect(edits, utils._compiling_state_context.__wrapped__, targets)
 
 
 @patch.step("torch.utils._python_dispatch")

@@ -12,7 +12,7 @@ import torch
 
 from .._patch import Patch
 from .._primitives.edits import Edits
-from .._primitives.per_thread import make_per_thread
+from .._primitives.module_globals import make_per_thread
 
 patch = Patch("scoped_switches", "error_on_graph_break, FX annotations and similar blocks are per thread")
 

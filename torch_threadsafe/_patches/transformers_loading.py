@@ -14,7 +14,7 @@ import torch
 from .._patch import Patch
 from .._primitives.default_dtype import own_default_dtype
 from .._primitives.edits import Edits, expect_parameters
-from .._primitives.per_thread import make_per_thread
+from .._primitives.module_globals import make_per_thread
 from .._primitives.rewrite import redirect, wrap_in_place
 from .._primitives.swap import own, own_getattr, own_setattr
 from .._primitives.threads import other_threads

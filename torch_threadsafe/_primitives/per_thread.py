@@ -7,23 +7,18 @@ do that, so a thread's values are also stashed in torch's own thread-local state
 
 import atexit
 import ctypes
-import importlib
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from .._patch import Unrecognised
-from .edits import Edits
-from .rewrite import Attribute, functions_of, redirect, uses
-from .threads import in_backward, is_foreign, other_threads
+from .threads import in_backward, is_foreign
 
 _T = TypeVar("_T")
 _KEY = "torch_threadsafe"
@@ -160,86 +155,3 @@ class PerThread(Generic[_T]):
             yield
         finally:
             self.set(previous)
-
-
-class _Global(PerThread[Any]):
-    """Also knows which threads have left the default, so that readers can skip the look-up if none has."""
-
-    def __init__(self, default: Any) -> None:
-        super().__init__(default)
-        self.in_use: set[int] = set()
-
-    def set(self, value: Any) -> None:
-        values = own_values()
-        values[self] = value
-        (self.in_use.discard if value is self._default else self.in_use.add)(id(values))
-
-
-class PerThreadModule(ModuleType):
-    """Base of the class that a module is given so that some of its globals are properties."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return importlib.import_module, (self.__name__,)
-
-
-def accept_in_dynamo(edits: Edits, symbolic_convert: ModuleType, builder: ModuleType) -> None:
-    """Mend the two places where Dynamo knows a module by its exact type, and would break the graph."""
-    istype = symbolic_convert.istype
-
-    def istype_or_ours(value: object, allowed: Any) -> Any:
-        if issubclass(type(value), PerThreadModule):
-            value = torch  # any plain module
-        return istype(value, allowed)
-
-    def create(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args and issubclass(type(args[-1]), PerThreadModule):
-            return builder.PythonModuleVariable(args[-1])
-        return wrapped(*args, **kwargs)
-
-    edits.replace(symbolic_convert, "istype", istype_or_ours)
-    edits.wrap(builder.SourcelessBuilder, "create", create)
-
-
-def make_per_thread(
-    edits: Edits,
-    module: ModuleType,
-    defaults: dict[str, Any],
-    *,
-    importers: Sequence[ModuleType] = (),
-    hot: Sequence[str] = (),
-) -> None:
-    """Give each thread its own value of some globals of `module`.
-
-    `defaults` maps each name to its first value, or to a class to call for one. The module object exposes
-    the globals as properties, and the module's own functions are redirected to these, as are those of
-    `importers`, which took the names with `from module import ...`. The functions named in `hot` are
-    read-only predicates on the path of a warm call. Dynamo must not trace into them.
-    """
-    state = vars(module)
-    if missing := [name for name in defaults if name not in state]:
-        raise Unrecognised(f"{module.__name__} has no {', '.join(missing)}")
-    cells: dict[str, PerThread[Any]] = {
-        name: PerThread(factory=default) if isinstance(default, type) else _Global(default)
-        for name, default in defaults.items()
-    }
-    alone = not other_threads()
-    for name, cell in cells.items():
-        if alone and state[name] is not defaults[name]:
-            cell.set(state[name])  # it can only be this thread's
-        if not isinstance(defaults[name], type):
-            state[name] = defaults[name]
-
-    base = type(module)
-    bases = (base,) if issubclass(base, PerThreadModule) else (PerThreadModule, base)
-    module.__class__ = type("PerThreadModule", bases, {name: c.as_property() for name, c in cells.items()})
-
-    def restore() -> None:
-        state.update({n: cell.get() for n, cell in cells.items() if not isinstance(defaults[n], type)})
-        module.__class__ = base
-
-    edits.on_undo(restore)
-    for user in (module, *importers):
-        for function in functions_of(user):
-            if names := [name for name in defaults if name in vars(user) and uses(function, name)]:
-                in_use = {n: getattr(cells[n], "in_use", None) for n in names if function.__name__ in hot}
-                redirect(edits, function, {n: Attribute(module, n, in_use.get(n)) for n in names})
