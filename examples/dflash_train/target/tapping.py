@@ -101,7 +101,8 @@ class TappedTarget:
                 self._compile_small_modules()
             if run.runtime.target_graphs:
                 lengths = {self.padded_length(n) for n in range(1, self._longest + 1, LENGTH_STEP)}
-                self._graphs = _Graphs(self, sorted(lengths, reverse=True))
+                own_workspace = run.runtime.compile_mode == "reduce-overhead"
+                self._graphs = _Graphs(self, sorted(lengths, reverse=True), own_workspace)
 
     def padded_length(self, length: int) -> int:
         return min(round_up(length, LENGTH_STEP), self._longest) if self.device.type == "cuda" else length
@@ -147,7 +148,7 @@ class _Graphs:
     They are recorded before any worker starts, longest first, and share their memory, input and output.
     """
 
-    def __init__(self, target: TappedTarget, lengths: Sequence[int]) -> None:
+    def __init__(self, target: TappedTarget, lengths: Sequence[int], own_workspace: bool) -> None:
         self._device = target.device
         # Orders replays, which must not overlap. Held while they are queued, and never with another lock.
         self._lock = threading.Lock()
@@ -161,7 +162,8 @@ class _Graphs:
                 target.states(self._input[:length])
             # A graph holds the address of cuBLAS's workspace, which reduce-overhead frees when it records.
             # With none cached now, theirs comes from their own pool, and lasts as long as they do.
-            torch._C._cuda_clearCublasWorkspaces()
+            if own_workspace:
+                torch._C._cuda_clearCublasWorkspaces()
             pool = torch.cuda.graph_pool_handle()
             for length in lengths:
                 self._graphs[length] = torch.cuda.CUDAGraph()
@@ -175,7 +177,8 @@ class _Graphs:
                         f"this target cannot be recorded as a CUDA graph; "
                         f"set runtime.target_graphs=false ({error})"
                     ) from error
-            torch._C._cuda_clearCublasWorkspaces()
+            if own_workspace:
+                torch._C._cuda_clearCublasWorkspaces()
             self._free = Mark(self._device)
 
     def replay(self, input_ids: Tensor, destination: Tensor) -> None:
