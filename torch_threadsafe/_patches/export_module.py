@@ -34,8 +34,8 @@ def _export(original: Callable[..., Any], /, mod: torch.nn.Module, **arguments: 
 
     def module_getattr(getattr_: Callable[..., Any], /, self: torch.nn.Module, name: str) -> Any:
         value = getattr_(self, name)
-        if get_ident() != exporter and (id(self), name) in real and is_fake(value):
-            return real[id(self), name]
+        if get_ident() != exporter and isinstance(value, torch.Tensor) and is_fake(value):
+            return real.get((id(self), name), value)
         return value
 
     with compile_lock:
@@ -51,3 +51,4 @@ def _export(original: Callable[..., Any], /, mod: torch.nn.Module, **arguments: 
             return original(mod, **arguments)
         finally:
             edits.undo()
+            real.clear()  # the wrapper stays reachable, and must not keep the weights alive

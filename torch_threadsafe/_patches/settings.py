@@ -41,7 +41,7 @@ def _between_compiles(already_holds: Callable[..., bool]) -> Callable[..., None]
     def change(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         try:
             harmless = already_holds(*args, **kwargs)
-        except RuntimeError:  # the precision cannot be read once the old and new interfaces are mixed
+        except (RuntimeError, TypeError):  # a value that cannot be read, or arguments that are new to us
             harmless = False
         if harmless:
             return original(*args, **kwargs)

@@ -17,7 +17,7 @@ _HOUSEKEEPERS = (
     "tensorboard.",
     "torch._inductor.compile_worker.",
     "torch.utils.data._utils.",
-    "torch_threadsafe.",
+    "torch_threadsafe._patches.",
     "tqdm.",
 )
 
