@@ -31,7 +31,8 @@ def pieces(x):
 
 def roles():
     shared, rows = mlp().requires_grad_(False), lambda: torch.randn(random.randint(2, 9), 8)
-    served = torch.compile(shared, backend="aot_eager", fullgraph=True)
+    # A copy, because compiled calls of the very module that is being exported are a known limit.
+    served = torch.compile(copy.deepcopy(shared), backend="aot_eager", fullgraph=True)
     broken = torch.compile(pieces, backend="aot_eager")
     recompiled = torch.compile(lambda x: x.exp().sum(0), backend="aot_eager", dynamic=False)
     loss = torch.compile(lambda model, x: model(x).square().mean(), backend="aot_eager")

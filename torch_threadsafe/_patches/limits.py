@@ -22,6 +22,7 @@ patch = Patch("limits", "warns when the program meets a race that has no cure")
 _EXPORT = (
     "Other threads ran during torch.export, which switches off cuDNN, oneDNN and NNPACK for the whole "
     "process. Meanwhile their operators used other kernels, which are slower and may round differently. "
+    "Export also puts fake tensors into the module, which a compiled call of that same module can pick up. "
     "Export before the threads start, or in another process."
 )
 _CHECKPOINT = (
