@@ -130,28 +130,29 @@ def test_backward_of_a_forward_from_before_install_compiles_under_the_lock_and_r
 
 @cured_by("warm_lookups", "had to wait")
 def test_hit_does_not_hide_an_entry_from_a_lookup_in_progress():
-    gate, backend, busy = Gate(), Backend(), Gate()
+    gates, backend, busy = (Gate(), Gate()), Backend(), Gate()
     compiled = torch.compile(lambda x: x + 1 if x.shape[0] > 10 else x - 1, backend=backend, dynamic=True)
     compiled(X)
-    compiled(torch.ones(20))
+    compiled(torch.ones(20))  # its entry comes first, and X fails its guard
 
-    def pause_in_guard(frame, event, argument):
-        if event == "call" and frame.f_code.co_name == "guard":
-            gate()
+    def paused_in_guard(gate):
+        def pause(frame, event, argument):
+            if event == "call" and frame.f_code.co_name == "guard":
+                gate()
 
-    def paused_in_guard():
-        torch._dynamo.eval_frame.skip_code(pause_in_guard.__code__)
-        sys.setprofile(pause_in_guard)
+        torch._dynamo.eval_frame.skip_code(pause.__code__)
+        sys.setprofile(pause)
         return compiled(X)
 
     busy.hold(compile_held_in_backend(busy))  # so that a miss has to wait
-    sys.setswitchinterval(0.5)  # the paused lookup goes on before the other can
-    first, second = gate.hold(paused_in_guard), Worker(lambda: compiled(X))
-    second.settle(or_stalls=True)
-    gate.open()
-    first.join(3)
-    second.join(3)
-    assert not first.is_alive() and not second.is_alive(), "a warm call had to wait"
+    first = gates[0].hold(lambda: paused_in_guard(gates[0]))
+    second = Worker(lambda: paused_in_guard(gates[1]))
+    second.settle(gates[1], or_stalls=True)  # an entry's guards admit one thread at a time
+    gates[0].open()
+    first.result()  # a hit on the other entry, while the second thread is still at this one
+    gates[1].open()
+    second.join(5)
+    assert not second.is_alive(), "a warm call had to wait"
     assert torch.equal(first.result(), X - 1) and torch.equal(second.result(), X - 1)
 
 
