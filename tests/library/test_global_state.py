@@ -300,3 +300,20 @@ def test_checkpoint_beside_another_threads_draws_warns():
         backward_beside(torch.sin, lambda: X + 1)  # nobody draws
     with pytest.warns(ThreadSafetyWarning, match="checkpointing"):
         backward_beside(torch.nn.functional.dropout, lambda: torch.rand(1))
+
+
+@cured_by("limits", "DID NOT WARN")
+def test_compiled_autograd_beside_other_threads_warns():
+    def backward(pause):
+        x = torch.ones(3, requires_grad=True)
+        with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+            pause()
+            x.sin().sum().backward()
+        assert torch.equal(x.grad, X.cos())
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ThreadSafetyWarning)
+        backward(lambda: None)
+    gate = Gate()
+    with pytest.warns(ThreadSafetyWarning, match="compiled autograd"):
+        race(lambda: backward(gate), gate, lambda: X + 1)

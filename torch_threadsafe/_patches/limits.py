@@ -31,17 +31,33 @@ _CHECKPOINT = (
     "which gives wrong gradients. Draw from a torch.Generator per thread, or pass preserve_rng_state=False "
     "if the checkpointed code draws nothing."
 )
+_COMPILED_AUTOGRAD = (
+    "Other threads ran while compiled autograd was enabled, which it is for the whole process. Their "
+    "backward passes go through it too, and two at once raise or crash. Run backward passes on one thread "
+    "only, or leave compiled autograd off."
+)
+
+
+def _warn_if_others_run(edits: Edits, context_manager: Any, message: str) -> None:
+    def watched(original: Callable[..., Iterator[None]], /, **arguments: Any) -> Iterator[None]:
+        activity = Activity()
+        try:
+            yield from original(**arguments)
+        finally:  # an error may be the race's doing
+            if activity.others_ran():
+                warnings.warn(message, ThreadSafetyWarning, stacklevel=1)
+
+    wrap_in_place(edits, context_manager.__wrapped__, watched)
 
 
 @patch.step("torch.export._trace")
 def _export_disables_backends(edits: Edits, trace: ModuleType) -> None:
-    def watched(original: Callable[[], Iterator[None]], /) -> Iterator[None]:
-        activity = Activity()
-        yield from original()
-        if activity.others_ran():
-            warnings.warn(_EXPORT, ThreadSafetyWarning, stacklevel=1)
+    _warn_if_others_run(edits, trace._ignore_backend_decomps, _EXPORT)
 
-    wrap_in_place(edits, trace._ignore_backend_decomps.__wrapped__, watched)
+
+@patch.step("torch._dynamo.compiled_autograd")
+def _compiled_autograd(edits: Edits, compiled_autograd: ModuleType) -> None:
+    _warn_if_others_run(edits, compiled_autograd._enable, _COMPILED_AUTOGRAD)
 
 
 @patch.step("torch.utils.checkpoint")
