@@ -24,10 +24,11 @@ from torch_threadsafe import (
     status,
     uninstall,
 )
-from torch_threadsafe._check.harness import Gate, Worker
+from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker
 from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
 from torch_threadsafe._patches import PATCHES
 from torch_threadsafe._primitives.lock import PATIENCE_VARIABLE, compile_lock
+from torch_threadsafe._primitives.threads import other_threads
 from torch_threadsafe._report import import_patched_modules
 
 from .support import as_on_stock, isolated, on_autograd_thread, together
@@ -278,3 +279,22 @@ def test_switches_held_round_backward_reach_autograds_threads():
     assert seen == (
         3 if torch.__version__ < "2.12" else 8
     )  # later releases hand it to compiled backwards only
+
+
+@isolated()
+def test_looking_for_other_threads_does_not_deadlock_in_a_collection():
+    done = threading.Event()
+    others = [threading.Thread(target=done.wait, args=(TIMEOUT,), daemon=True) for _ in range(8)]
+    for thread in others:
+        thread.start()
+    # This needs the interpreter's list of threads, as a thread that starts or ends during a finaliser does.
+    gc.callbacks.append(lambda *_: sys._current_exceptions())
+    gc.set_threshold(1)
+    found = other_threads()
+    gc.callbacks.pop()
+    done.set()
+    assert found == {thread.ident for thread in others}
+    assert gc.isenabled()
+    gc.disable()
+    other_threads()
+    assert not gc.isenabled()

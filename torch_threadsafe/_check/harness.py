@@ -1,10 +1,11 @@
 """Makes two threads collide, every time: one is held inside the window while the other runs."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
+
+from .._primitives.threads import current_frames
 
 TIMEOUT = 60.0
 _POLL = 0.01
@@ -39,7 +40,7 @@ class Worker(threading.Thread):
         """Wait until the thread ends or reaches `gate`. False if it does not, or stands still first."""
         deadline, position, polls = time.monotonic() + TIMEOUT, None, 0
         while self.is_alive() and not (gate and gate.reached.is_set()):
-            frame = sys._current_frames().get(self.ident or 0)
+            frame = current_frames().get(self.ident or 0)
             now = frame and (frame.f_code, frame.f_lasti, id(frame))
             position, polls = now, polls + 1 if now == position else 0
             if time.monotonic() > deadline or (or_stalls and polls >= _STALLED_POLLS):

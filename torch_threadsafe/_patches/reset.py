@@ -5,7 +5,6 @@ dies of a segmentation fault. Here a cache is freed only if no other thread is i
 Otherwise its entries are overwritten with placeholders, which empties it without freeing it.
 """
 
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from .._primitives.edits import Edits
 from .._primitives.forks import ForkSafeLock
 from .._primitives.lock import compile_lock
 from .._primitives.rewrite import redirect, uses
+from .._primitives.threads import current_frames
 
 patch = Patch("reset", "torch.compiler.reset() does not free a cache that another thread is reading")
 
@@ -72,7 +72,7 @@ def _no_new_calls(eval_frame: Any) -> Iterator[None]:
 
 def _compiled_calls_of_others(eval_frame_globals: dict[str, Any]) -> list[FrameType]:
     calls = []
-    for thread, top in sys._current_frames().items():
+    for thread, top in current_frames().items():
         frame: FrameType | None = top if thread != threading.get_ident() else None
         while frame is not None:
             if frame.f_globals is eval_frame_globals and frame.f_code.co_name == "compile_wrapper":

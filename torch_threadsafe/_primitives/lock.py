@@ -7,7 +7,6 @@ compile (`torch.cond`) and compiles trace.
 import importlib._bootstrap
 import logging
 import os
-import sys
 import threading
 import time
 import traceback
@@ -18,6 +17,7 @@ import torch
 
 from .._stats import count_wait
 from .forks import ForkSafeLock
+from .threads import current_frames
 
 log = logging.getLogger("torch_threadsafe")
 
@@ -120,7 +120,7 @@ class CompileLock(ForkSafeLock):
 
     def _report_holder(self, waited: float) -> None:
         holder = self._holder
-        frame = sys._current_frames().get(holder) if holder is not None else None
+        frame = current_frames().get(holder) if holder is not None else None
         stack = traceback.format_stack(frame) if frame else ["(unknown)"]
         if len(stack) > 2 * _FRAMES_SHOWN:  # the middle of a compile's stack is Dynamo calling itself
             stack[_FRAMES_SHOWN:-_FRAMES_SHOWN] = ["  ...\n"]

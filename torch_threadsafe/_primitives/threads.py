@@ -1,8 +1,11 @@
 """Which other threads the program has, and whether they have run."""
 
+import gc
+import operator
 import sys
 import threading
 import time
+from types import FrameType
 
 import torch
 
@@ -31,10 +34,23 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def current_frames() -> dict[int, FrameType]:
+    """`sys._current_frames()`, which on Python 3.11 can deadlock.
+
+    There it may collect garbage while it holds the lock on the list of threads. A finaliser then hands the
+    GIL to a thread that wants that lock, and that keeps the GIL while it waits.
+    """
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    # No bytecode runs between the three calls, so no other thread finds the collector switched off.
+    _, frames, _ = map(operator.call, (gc.disable, sys._current_frames, gc.enable))
+    return frames  # type: ignore[return-value]
+
+
 def other_threads() -> set[int]:
     """The ids of the other threads that are in Python code now and may run the program's own."""
     housekeepers = {thread.ident for thread in threading.enumerate() if _keeps_house(thread)}
-    return sys._current_frames().keys() - housekeepers - {threading.get_ident()}
+    return current_frames().keys() - housekeepers - {threading.get_ident()}
 
 
 def _keeps_house(thread: threading.Thread) -> bool:
