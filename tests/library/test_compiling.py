@@ -1,17 +1,21 @@
 """Races round Dynamo's cache and its lock."""
 
 import ctypes
+import faulthandler
 import importlib
+import pickle
 import sys
 import tempfile
 import threading
 import types
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils._traceback import CapturedTraceback
 
 import torch_threadsafe
 from torch_threadsafe._check import races
@@ -271,3 +275,18 @@ def test_warm_calls_do_not_wait_for_a_compile():
 @torch.fx.wrap
 def fx_leaf(x):
     return x + 2
+
+
+@cured_by("tracebacks", "the process died")
+def test_stack_is_captured_while_another_thread_drops_one():
+    gate, code = Gate(), compile("CapturedTraceback.extract()", "<generated>", "eval")
+    stacks, watcher = [eval(code, globals())], weakref.ref(code, lambda _: gate())
+    del code
+    dropping = gate.hold(stacks.clear)
+    faulthandler.dump_traceback_later(10, exit=True)  # no Python thread can report a freeze
+    stack = CapturedTraceback.extract()
+    gate.open()
+    dropping.result()
+    assert watcher() is None
+    assert stack.summary()[-1].name == "test_stack_is_captured_while_another_thread_drops_one"
+    assert type(pickle.loads(pickle.dumps(stack))) is CapturedTraceback
