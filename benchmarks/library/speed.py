@@ -113,7 +113,7 @@ def cold_start(x):
         "stock, 12": (False, (lambda f: f, 12)),
         "one lock, 12": (False, (lambda f: locked(f, threading.RLock()), 12)),
     }
-    report("cold start", compare(seconds, variants, 7), "s")
+    report("cold start", compare(seconds, variants, 15), "s")
 
 
 def install_time():
