@@ -153,10 +153,10 @@ def test_hit_does_not_hide_an_entry_from_a_lookup_in_progress():
     second = Worker(lambda: paused_in_guard(gates[1]))
     second.settle(gates[1], or_stalls=True)  # an entry's guards admit one thread at a time
     gates[0].open()
-    first.result()  # a hit on the other entry, while the second thread is still at this one
+    first.join(3)  # a hit on the other entry, while the second thread is still at this one
     gates[1].open()
-    second.join(5)
-    assert not second.is_alive(), "a warm call had to wait"
+    second.join(3)
+    assert not first.is_alive() and not second.is_alive(), "a warm call had to wait"
     assert torch.equal(first.result(), X - 1) and torch.equal(second.result(), X - 1)
 
 
