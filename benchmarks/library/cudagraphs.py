@@ -26,6 +26,7 @@ def warmed(compiled, x):
 def warm_replay(x):
     model = launch_bound_model(2)  # so small that the host's time is all there is
     stock = warmed(torch.compile(lambda x: model(x), mode="reduce-overhead"), x)
+    control = warmed(torch.compile(lambda x: model(x), mode="reduce-overhead"), x)
     with installed():
         patched = warmed(torch.compile(lambda x: model(x), mode="reduce-overhead"), x)
 
@@ -33,12 +34,8 @@ def warm_replay(x):
         torch.cuda.synchronize()
         return seconds_per_call(lambda: compiled(x), 200)
 
-    report(
-        "warm replay",
-        compare(measure, {"stock": (False, stock), "installed": (True, patched)}, 25),
-        "us",
-        1e6,
-    )
+    variants = {"stock": (False, stock), "stock again": (False, control), "installed": (True, patched)}
+    report("warm replay", compare(measure, variants, 25), "us", 1e6)
 
 
 def serving(x):
@@ -62,6 +59,12 @@ def serving(x):
         results[name] = rate, rate / results.get("no graphs", [rate])[0]
     report(f"{THREADS} threads, 32 layers", results, "calls/s")
 
+
+def memory(x):
+    """Run it before any other thread has used the GPU, or these inherit that thread's workspaces."""
+    compiled = warmed(torch.compile(launch_bound_model(32), mode="reduce-overhead"), x)
+    ready = threading.Barrier(THREADS)
+
     def reserved():
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved() / 2**20
@@ -73,8 +76,9 @@ def serving(x):
         ready.wait(120)
         return figure
 
-    during = max(on_threads(hold, THREADS))
-    print(f"reserved memory that an ending thread gives back: {(during - reserved()) / THREADS:.1f} MiB")
+    before, during, after = reserved(), max(on_threads(hold, THREADS)), reserved()
+    print(f"reserved memory: {(during - before) / THREADS:.1f} MiB a thread", end=", ")
+    print(f"of which {(after - before) / THREADS:.1f} MiB stay for later threads")
 
 
 if __name__ == "__main__":
@@ -83,5 +87,6 @@ if __name__ == "__main__":
     batch = torch.randn(8, 256, device="cuda")
     warm_replay(batch)
     with installed():
+        memory(batch)
         serving(batch)
     print("fallbacks:", torch_threadsafe.stats()["cudagraph_fallbacks"])

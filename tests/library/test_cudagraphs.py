@@ -1,15 +1,21 @@
-"""The logic of the CUDA graph patches, with the driver's part stood in for. test_gpu.py has the rest."""
+"""The logic of the CUDA graph patches, with the driver's part stood in for. test_gpu*.py have the rest."""
 
+import contextlib
 import gc
+import os
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_threadsafe
 from torch_threadsafe._check.harness import Gate, Worker, race
+from torch_threadsafe._patches import cudagraph_streams
 from torch_threadsafe._patches.cuda_capture import RandomOperators
 from torch_threadsafe._primitives import capture
+from torch_threadsafe._primitives.per_thread import has_company
 
 from .support import cured_by, isolated, on_autograd_thread
 
@@ -42,6 +48,84 @@ def test_each_thread_records_its_own_graph_and_gives_it_back():
     theirs = Worker(lambda: weakref.ref(function([X]))).result()
     assert theirs() is not mine, "it replayed another thread's graph"
     assert theirs() is None
+
+
+@isolated()
+def test_graphs_go_with_their_function():
+    gc.disable()
+    function = graphed(Graph)
+    graph = weakref.ref(function([X]))
+    assert graph() is not None
+    del function
+    assert graph() is None
+
+
+@isolated()
+def test_autograds_thread_is_in_company_only_if_its_caller_is():
+    assert not has_company()
+    assert not on_autograd_thread(has_company)
+    assert Worker(lambda: on_autograd_thread(has_company)).result()
+
+
+def bare_tree():
+    """A tree as far as the choice of its stream."""
+    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
+
+    device = torch.device("cuda", 0)
+    cudagraph_streams._new_stream = lambda device: SimpleNamespace(device=device, cuda_stream=object())
+    torch.cuda.graph_pool_handle = object
+    tree = object.__new__(CUDAGraphTreeManager)
+    tree.stream, tree.roots = SimpleNamespace(device=device, cuda_stream="in rotation"), {}
+    return tree
+
+
+@cured_by("cudagraph_streams", "share a stream")
+def test_trees_have_their_own_streams_and_hand_them_on_with_the_handle():
+    first, second = bare_tree(), bare_tree()
+    streams = [first.stream.cuda_stream, second.stream.cuda_stream]
+    assert len({*streams, "in rotation"}) == 3, "they share a stream"
+    first._threadsafe_lane.handles, second._threadsafe_lane.handles = {1}, {2}
+    del first, second
+    torch.cuda.default_stream, torch.cuda.stream = lambda device: None, contextlib.nullcontext
+
+    def stream_of_a_thread_with(handle):
+        torch.cuda.current_blas_handle = lambda: handle
+        return bare_tree().stream.cuda_stream
+
+    assert [stream_of_a_thread_with(handle) for handle in (2, 1, 2)] == [streams[1], streams[0], streams[1]]
+    assert stream_of_a_thread_with(3) not in streams
+
+
+@isolated(installed=False)
+def test_warm_up_in_company_holds_its_inputs_and_frees_no_workspace():
+    from torch._inductor import cudagraph_trees as trees
+
+    events, segments = [], []
+
+    def run_eager(self, new_inputs, function_id):
+        storage = StorageWeakRef(new_inputs.pop().untyped_storage())
+        with getattr(trees, "tree_backend", trees).clear_cublas_manager():
+            events.append("input freed" if storage.expired() else "input held")
+            segments.append({"stream": function_id})
+
+    def warm_up(stream=None):
+        events.clear()
+        tree.run_eager([X + 1], stream or tree.stream.cuda_stream)
+        return events
+
+    os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
+    trees.CUDAGraphTreeManager.run_eager = run_eager
+    torch._C._cuda_clearCublasWorkspaces = lambda: events.append("clear")
+    torch.cuda.memory_snapshot = lambda pool, include_traces: segments
+    torch_threadsafe.install()
+    tree = bare_tree()
+    tree.current_node = tree.cuda_graphs_thread_pool = None
+    tree._threadsafe_lane.provide_workspaces = lambda: events.append("provide")
+    assert warm_up() == ["clear", "input freed", "clear"]  # alone, as on stock torch
+    assert Worker(warm_up).result() == ["provide", "input held"]
+    with pytest.warns(torch_threadsafe.ThreadSafetyWarning, match="streams of its own"):
+        assert Worker(lambda: warm_up("another")).result() == ["provide", "input held", "clear"]
+    assert Worker(warm_up).result() == ["clear", "input held", "clear"]
 
 
 @cured_by("cudagraph_steps", "ended by another")

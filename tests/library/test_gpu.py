@@ -85,7 +85,8 @@ def test_ended_threads_give_their_graph_memory_back():
             compiled(x)
         return reserved()
 
-    Worker(serve).result()
+    for _ in range(2):  # cuBLAS's workspaces stay for the threads that follow
+        Worker(serve).result()
     gc.collect()
     gc.disable()
     idle = reserved()
@@ -148,6 +149,22 @@ def test_graphs_that_draw_never_repeat_numbers():
         for step, numbers in enumerate(draws.tolist()):
             drawn_at.setdefault(tuple(numbers), []).append((thread, step))
     assert len(drawn_at) == 800, [places for places in drawn_at.values() if len(places) > 1]
+
+
+@on_gpu
+def test_graph_captured_before_other_threads_began_never_repeats_their_numbers():
+    graph, numbers = torch.cuda.CUDAGraph(), torch.zeros(64, device="cuda")
+    with torch.cuda.graph(graph):
+        numbers.uniform_()
+    graph.replay()
+
+    def draw(index):
+        draws = []
+        for _ in range(3000):
+            draws.append(torch.rand_like(numbers) if index else (graph.replay(), numbers.clone())[1])
+        return torch.stack(draws)
+
+    assert len(torch.cat(together(draw, 3)).unique(dim=0)) == 9000
 
 
 @on_gpu

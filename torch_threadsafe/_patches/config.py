@@ -9,12 +9,13 @@ layer below it, `env_value_default`, which all threads share. Reading an option 
 
 import copy
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -98,7 +99,10 @@ def _split_the_slot(edits: Edits, module: ModuleType) -> None:
         for entry in config._config.values():
             _adopt(entry)
     if "user_override" in vars(entry_class):  # a plain attribute, with its default on the class
-        edits.replace(entry_class, "user_override", property(_get_per_thread, _set_per_thread))
+        # Warm calls read options. For those that were never overridden, this adds no Python call.
+        edits.add(entry_class, "_per_thread", SimpleNamespace(value=_UNSET))
+        slot = property(operator.attrgetter("_per_thread.value"), _set_per_thread)
+        edits.replace(entry_class, "user_override", slot)
         edits.replace(base, "_make_closure_patcher", _make_closure_patcher)
     edits.wrap(entry_class, "__init__", _on_new_entry)
 
@@ -114,11 +118,6 @@ def _split_the_slot(edits: Edits, module: ModuleType) -> None:
     for cls in subclasses(module.ContextDecorator):
         _scope_patches(cls, edits)
     edits.wrap(base, "patch", _on_new_patch)
-
-
-def _get_per_thread(entry: Any) -> Any:
-    cell = entry.__dict__.get("_per_thread")
-    return _UNSET if cell is None else cell.get()
 
 
 def _set_per_thread(entry: Any, value: Any) -> None:

@@ -7,20 +7,19 @@ replays can be handed the same random numbers. Here those calls pause until the 
 """
 
 import functools
+import threading
 import time
 from contextlib import ExitStack
-from pathlib import Path
-from threading import get_ident
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from .._patch import NotNeeded, Patch
-from .._primitives.capture import PATIENCE_SECONDS, gate, recording
+from .._primitives.capture import PATIENCE_SECONDS, gate, header_mentions, recording
 from .._primitives.edits import Edits
 from .._primitives.forks import ForkSafeLock
-from .._primitives.threads import other_threads
+from .._primitives.per_thread import has_company
 
 patch = Patch("cuda_capture", "other threads' synchronising and random draws pause during a graph capture")
 
@@ -37,7 +36,7 @@ def _pause_others(edits: Edits, graphs: ModuleType) -> None:
     def begin(wrapped: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with ExitStack() as held:
             held.enter_context(recording)
-            company = bool(other_threads())
+            company = has_company()
             if company and draws is not None:
                 draws.pass_through_gate()
             gate.close()
@@ -63,13 +62,12 @@ def _pause_others(edits: Edits, graphs: ModuleType) -> None:
     for name in ("_cuda_emptyCache", "_accelerator_emptyCache"):
         edits.wrap(torch._C, name, _between_recordings)
     if draws is not None:
-        _take_turns_to_draw(edits, graphs.CUDAGraph)
+        _take_turns_to_draw(edits, graphs.CUDAGraph, draws)
         edits.on_undo(draws.restore)
 
 
 def _generator_has_one_capture_state() -> bool:
-    header = Path(torch.__file__).parent / "include/ATen/cuda/CUDAGeneratorImpl.h"
-    return not header.exists() or b"bool capturing_" in header.read_bytes()
+    return header_mentions("ATen/cuda/CUDAGeneratorImpl.h", "bool capturing_") is not False
 
 
 def _inside_gate(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -89,13 +87,22 @@ def _between_recordings(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dic
 class RandomOperators:
     """Sends the operators that draw random numbers through the gate, whoever calls them.
 
-    Each then costs a call into Python, so this happens only once a graph is captured beside another thread.
-    It then stays, because the dispatcher cannot drop a kernel safely while it is in use.
+    Each then costs a call into Python, so this happens only once a graph is captured, or one that draws is
+    replayed, beside another thread. It then stays: the dispatcher cannot drop a kernel that is in use.
     """
 
     def __init__(self, backend: str = "CUDA") -> None:
         self._backend = backend
         self._library: Any = None
+        self._threads_seen = 0
+
+    def pass_through_gate_in_company(self) -> None:
+        """Cheap enough for each replay: it looks for company only when the number of threads has changed."""
+        if self._library is None and (threads := threading.active_count()) != self._threads_seen:
+            self._threads_seen = threads
+            if has_company():
+                with recording:
+                    self.pass_through_gate()
 
     def pass_through_gate(self) -> None:
         if self._library is not None:
@@ -134,10 +141,11 @@ class RandomOperators:
             self._library._destroy()
 
 
+_UNKNOWN = object()  # whether a graph draws shows at its first replay, so that one is treated as if it did
 _last_to_draw: dict[int, tuple[int, Any]] = {}  # by device: the thread, and its stream
 
 
-def _take_turns_to_draw(edits: Edits, graph_class: Any) -> None:
+def _take_turns_to_draw(edits: Edits, graph_class: Any, draws: RandomOperators) -> None:
     """All graphs on a device read their seed from one tensor, which each replay that draws fills first."""
     original = graph_class.replay
 
@@ -146,17 +154,19 @@ def _take_turns_to_draw(edits: Edits, graph_class: Any) -> None:
         if not graph._threadsafe_draws:
             original(graph)
             return
+        if graph._threadsafe_draws is not _UNKNOWN:
+            draws.pass_through_gate_in_company()
         device = getattr(graph, "_threadsafe_device", torch.cuda.current_device())
         generator, stream = torch.cuda.default_generators[device], torch.cuda.current_stream(device)
         with gate, _drawing:
             thread, earlier_stream = _last_to_draw.get(device, (None, stream))
-            if thread != get_ident() and earlier_stream != stream:
+            if thread != threading.get_ident() and earlier_stream != stream:
                 stream.wait_stream(earlier_stream)
             offset = generator.get_offset()
             original(graph)
             graph._threadsafe_draws = generator.get_offset() != offset
             if graph._threadsafe_draws:
-                _last_to_draw[device] = get_ident(), stream
+                _last_to_draw[device] = threading.get_ident(), stream
 
-    edits.add(graph_class, "_threadsafe_draws", True)  # until a replay shows otherwise
+    edits.add(graph_class, "_threadsafe_draws", _UNKNOWN)
     edits.replace(graph_class, "replay", replay)

@@ -5,17 +5,26 @@ output of CUDAGraphs that has been overwritten by a subsequent run". Here each t
 """
 
 import itertools
+import operator
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from .._patch import Patch
 from .._primitives.edits import Edits
-from .._primitives.per_thread import PerThread, own_values
+from .._primitives.per_thread import OwnObject, PerThread
 from .._primitives.rewrite import redirect
 
 patch = Patch("cudagraph_steps", "a thread's CUDA graph outputs stay valid until its own next step")
 
-_steps: PerThread[int] = PerThread(0)
+
+@dataclass
+class _Counters:
+    generation: int = 0
+    mark_step_counter: int = 0
+
+
+_counters = OwnObject(PerThread(factory=_Counters))
 _numbers = itertools.count(1)
 
 
@@ -23,13 +32,21 @@ class _Generation(int):
     """Dynamo adds one to its counter at each compiled call. This begins a new step for its thread."""
 
     def __add__(self, other: int) -> "_Generation":
-        own_values()[_steps] = step = _Generation(next(_numbers))
+        _counters.value.generation = step = _Generation(next(_numbers))
         return step
 
 
+def _own(name: str) -> property:
+    # A replay reads these five times, so the getter is not a Python function.
+    return property(
+        operator.attrgetter(f"counters.value.{name}"), lambda _, n: setattr(_counters.value, name, n)
+    )
+
+
 class _OwnSteps:
-    generation = _steps.as_property()
-    mark_step_counter = PerThread(0).as_property()
+    counters = _counters
+    generation = _own("generation")
+    mark_step_counter = _own("mark_step_counter")
 
 
 @patch.step("torch._inductor.cudagraph_trees", "torch._dynamo.mutation_guard")

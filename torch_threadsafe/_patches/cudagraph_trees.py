@@ -21,10 +21,8 @@ from .._errors import ThreadSafetyWarning
 from .._patch import Patch
 from .._primitives import capture
 from .._primitives.edits import Edits, expect_parameters
-from .._primitives.per_thread import PerThread, add_reference, at_thread_exit
+from .._primitives.per_thread import OwnObject, PerThread, add_reference, at_thread_exit
 from .._primitives.rewrite import redirect, uses, wrap_in_place
-from .._primitives.swap import swapped
-from .._primitives.threads import other_threads
 from .._stats import count
 
 patch = Patch("cudagraph_trees", 'each thread has its own graphs under mode="reduce-overhead"')
@@ -68,11 +66,15 @@ def _backward_has_run(trees: ModuleType, device_index: int) -> None:
         manager.set_to_running_backward()
 
 
+class _ByThread(dict["_Graphs", _Compiled]):
+    """Each thread's graphed version of one function. They go with the function, or with their thread."""
+
+
 class _Graphs:
-    """One thread's graphed functions, by the function that all threads call."""
+    """One thread's trees, and the functions that it has graphed."""
 
     def __init__(self) -> None:
-        self.functions: weakref.WeakKeyDictionary[_Compiled, _Compiled] = weakref.WeakKeyDictionary()
+        self.functions: weakref.WeakValueDictionary[int, _ByThread] = weakref.WeakValueDictionary()
         trees = torch._inductor.cudagraph_trees
         self._containers = trees.get_obj(trees.local, "tree_manager_containers")
         _all_graphs.add(self)
@@ -87,11 +89,12 @@ class _Graphs:
                         manager.apply_checkpoint_execution_state_in_allocator()
                     manager.shutdown()
             self._containers.clear()
-            self.functions.clear()
+            for versions in list(self.functions.values()):
+                del versions[self]
         _all_graphs.discard(self)
 
 
-_graphs: PerThread[_Graphs] = PerThread(factory=_Graphs)
+_graphs = OwnObject(PerThread(factory=_Graphs))
 _all_graphs: weakref.WeakSet[_Graphs] = weakref.WeakSet()
 
 
@@ -108,14 +111,16 @@ _call = _Call()
 
 
 def _for_each_thread(graph: Callable[[list[Any]], _Compiled], without_graph: _Compiled) -> _Compiled:
+    versions = _ByThread()
+
     def run(inputs: list[Any]) -> Any:
-        functions = _graphs.get().functions
+        graphs = _graphs.value
         nested, _call.can_fall_back = _call.can_fall_back, True
         try:
-            own = functions.get(this())  # type: ignore[arg-type]
-            if own is None:
-                own = functions[this()] = graph(inputs)  # type: ignore[index]
-            return own(inputs)
+            if graphs not in versions:
+                versions[graphs] = graph(inputs)
+                graphs.functions[id(versions)] = versions
+            return versions[graphs](inputs)
         except _Busy:
             count("cudagraph_fallbacks")
             warnings.warn(
@@ -131,7 +136,6 @@ def _for_each_thread(graph: Callable[[list[Any]], _Compiled], without_graph: _Co
                 _call.recording = False
                 capture.recording.release()
 
-    this = weakref.ref(run)  # a cycle would keep the graphs' memory until the next collection
     return run
 
 
@@ -142,16 +146,6 @@ def _in_turn(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             raise _Busy
         _call.recording = True
     with capture.recording:
-        return wrapped(*args, **kwargs)
-
-
-def _keeping_freed_memory(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # Recording frees every thread's cuBLAS workspace and then returns free memory to the driver, though a
-    # thread may be about to launch on its own. Do it the other way round.
-    if not other_threads():
-        return wrapped(*args, **kwargs)
-    torch.cuda.empty_cache()
-    with swapped(torch.cuda, "empty_cache", lambda: None):
         return wrapped(*args, **kwargs)
 
 
@@ -168,7 +162,7 @@ def _record_for_each_thread(edits: Edits, trees: ModuleType) -> None:
         return _for_each_thread(lambda inputs: original(model, inputs, *args, **kwargs), without_graph)
 
     def set_cached_tensors_enabled(enabled: bool) -> None:
-        if enabled or not set(_all_graphs) - {_graphs.get()}:  # reset() ends only its caller's trees
+        if enabled or not set(_all_graphs) - {_graphs.value}:  # reset() ends only its caller's trees
             torch._C._set_cached_tensors_enabled(enabled)
 
     expect_parameters(trees.cudagraphify_impl, "model", "inputs")
@@ -181,7 +175,6 @@ def _record_for_each_thread(edits: Edits, trees: ModuleType) -> None:
     )
 
     manager = trees.CUDAGraphTreeManager
-    edits.wrap(manager, "record_function", _keeping_freed_memory)
     for name in ("__init__", "apply_checkpoint_execution_state_in_allocator", "run_eager", "record_function"):
         edits.wrap(manager, name, _in_turn)
     if hasattr(trees, "graph_capture_lock"):  # ours covers the same steps and more; two would need an order

@@ -1,6 +1,7 @@
 """Turn-taking round CUDA graph capture."""
 
 import time
+from pathlib import Path
 from threading import get_ident
 
 import torch
@@ -14,6 +15,15 @@ recording = ForkSafeLock()
 
 Calls that replay a graph or run eagerly never take it. It is taken before the gate is closed.
 """
+
+
+def header_mentions(header: str, text: str) -> bool | None:
+    """Whether one of torch's C++ headers has `text`, or None if it is not installed.
+
+    That is the only sign of what its CUDA code does, short of starting CUDA.
+    """
+    path = Path(torch.__file__).parent / "include" / header
+    return text.encode() in path.read_bytes() if path.exists() else None
 
 
 class Gate:

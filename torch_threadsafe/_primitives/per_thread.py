@@ -18,7 +18,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from .threads import in_backward, is_foreign
+from .threads import in_backward, is_foreign, other_threads
 
 _T = TypeVar("_T")
 _KEY = "torch_threadsafe"
@@ -31,6 +31,7 @@ class _Scope:
         self.values: dict[object, Any] = {}
         self.on_exit: list[Callable[[], object]] = []
         self.stashed = False
+        self.thread = threading.get_ident()
         self._pid = os.getpid()
 
     def close(self) -> None:
@@ -46,13 +47,13 @@ class _Lifetime:
     """Closes a scope as its thread ends, before `join()` returns. The stash is released only later."""
 
     def __init__(self, scope: _Scope) -> None:
-        self.scope, self.thread = scope, threading.get_ident()
+        self.scope = scope
 
     def __del__(self) -> None:
         if _exiting:
             return
         self.scope.close()
-        if self.scope.stashed and self.thread == threading.get_ident():
+        if self.scope.stashed and self.scope.thread == threading.get_ident():
             if hasattr(torch._C, "_remove_obj_from_tls"):
                 torch._C._remove_obj_from_tls(_KEY)
             else:
@@ -121,6 +122,11 @@ def at_thread_exit(callback: Callable[[], object]) -> None:
     _scope(writing=True).on_exit.append(callback)
 
 
+def has_company() -> bool:
+    """Whether the program has another thread. To autograd's threads, the one they work for is not another."""
+    return bool(other_threads() - {_scope(writing=False).thread})
+
+
 class PerThread(Generic[_T]):
     """A value that each thread has to itself. It starts as `default`, or as what `factory` makes."""
 
@@ -141,6 +147,8 @@ class PerThread(Generic[_T]):
         self.set(value)
         return value
 
+    value = property(get)
+
     def set(self, value: _T) -> None:
         own_values()[self] = value
 
@@ -155,3 +163,23 @@ class PerThread(Generic[_T]):
             yield
         finally:
             self.set(previous)
+
+
+class OwnObject(threading.local, Generic[_T]):
+    """For warm calls: `value` is this thread's value of `source`, which must never be set to another.
+
+    On the program's own threads, only the first read runs Python code.
+    """
+
+    value: _T
+
+    def __init__(self, source: PerThread[_T]) -> None:
+        self._source = source
+
+    def __getattr__(self, name: str) -> _T:
+        if name != "value":
+            raise AttributeError(name)
+        scope, value = _scope(writing=True), self._source.get()
+        if scope is _here.scope and scope.stashed:
+            self.value = value
+        return value
