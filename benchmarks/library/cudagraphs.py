@@ -5,6 +5,7 @@ import threading
 import time
 
 import torch
+import torch._functorch.config
 from timing import compare, installed, on_threads, report, seconds_per_call
 
 import torch_threadsafe
@@ -23,6 +24,7 @@ def warmed(compiled, x):
     return compiled
 
 
+@torch._functorch.config.patch(enable_autograd_cache=False)  # a cached function has one wrapper fewer
 def warm_replay(x):
     model = launch_bound_model(2)  # so small that the host's time is all there is
     stock = warmed(torch.compile(lambda x: model(x), mode="reduce-overhead"), x)

@@ -164,6 +164,40 @@ def test_call_that_cannot_get_its_turn_runs_without_a_graph_and_says_so():
     assert torch_threadsafe.stats()["cudagraph_fallbacks"] == 1
 
 
+@isolated(installed=False)
+def test_call_that_has_changed_the_allocator_waits_for_its_turn():
+    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager as Tree
+
+    Tree.apply_checkpoint_execution_state_in_allocator = lambda self: None
+    Tree.record_function = lambda self, new_inputs, function_id: Graph()
+    torch_threadsafe.install(only="cudagraph_trees")
+    capture.PATIENCE_SECONDS, gate, tree = 0.01, Gate(), object.__new__(Tree)
+
+    def record():
+        tree.apply_checkpoint_execution_state_in_allocator()
+        gate()
+        return tree.record_function([X], 0)
+
+    call = gate.hold(lambda: graphed(record)([X]))
+    with capture.recording:
+        gate.open()
+        call.join(0.5)
+    assert isinstance(call.result(), Graph)
+
+
+@cured_by("reset", "AssertionError")
+def test_reset_waits_for_a_recording():
+    from torch._dynamo.callback import CallbackTrigger, callback_handler
+
+    gate = Gate()
+
+    def record():
+        with capture.recording, callback_handler.install_callbacks(CallbackTrigger.CUDAGRAPH_RECORDING, "0"):
+            gate()
+
+    race(record, gate, torch.compiler.reset, may_wait=True)
+
+
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
 @cured_by("cuda_capture", "during the capture")
 def test_synchronise_waits_for_a_capture():

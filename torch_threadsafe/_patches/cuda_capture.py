@@ -148,8 +148,10 @@ _last_to_draw: dict[int, tuple[int, Any]] = {}  # by device: the thread, and its
 def _take_turns_to_draw(edits: Edits, graph_class: Any, draws: RandomOperators) -> None:
     """All graphs on a device read their seed from one tensor, which each replay that draws fills first."""
     original = graph_class.replay
+    if getattr(original, "__code__", None) and original.__code__.co_names == ("super", "replay"):
+        original = graph_class.__base__.replay  # it only passes the call on, so ours can take its place
 
-    @functools.wraps(original)
+    @functools.wraps(graph_class.replay)
     def replay(graph: Any) -> None:
         if not graph._threadsafe_draws:
             original(graph)

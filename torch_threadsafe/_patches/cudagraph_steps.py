@@ -5,7 +5,6 @@ output of CUDAGraphs that has been overwritten by a subsequent run". Here each t
 """
 
 import itertools
-import operator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -13,12 +12,12 @@ from typing import Any
 from .._patch import Patch
 from .._primitives.edits import Edits
 from .._primitives.per_thread import OwnObject, PerThread
-from .._primitives.rewrite import redirect
+from .._primitives.rewrite import Attribute, redirect
 
 patch = Patch("cudagraph_steps", "a thread's CUDA graph outputs stay valid until its own next step")
 
 
-@dataclass
+@dataclass(slots=True)
 class _Counters:
     generation: int = 0
     mark_step_counter: int = 0
@@ -31,22 +30,21 @@ _numbers = itertools.count(1)
 class _Generation(int):
     """Dynamo adds one to its counter at each compiled call. This begins a new step for its thread."""
 
+    __slots__ = ()
+
     def __add__(self, other: int) -> "_Generation":
         _counters.value.generation = step = _Generation(next(_numbers))
         return step
 
 
-def _own(name: str) -> property:
-    # A replay reads these five times, so the getter is not a Python function.
-    return property(
-        operator.attrgetter(f"counters.value.{name}"), lambda _, n: setattr(_counters.value, name, n)
-    )
+class _MarkStepBox:
+    @property
+    def mark_step_counter(self) -> int:
+        return _counters.value.mark_step_counter
 
-
-class _OwnSteps:
-    counters = _counters
-    generation = _own("generation")
-    mark_step_counter = _own("mark_step_counter")
+    @mark_step_counter.setter
+    def mark_step_counter(self, count: int) -> None:
+        _counters.value.mark_step_counter = count
 
 
 @patch.step("torch._inductor.cudagraph_trees", "torch._dynamo.mutation_guard")
@@ -63,5 +61,8 @@ def _count_steps_per_thread(edits: Edits, trees: ModuleType, mutation_guard: Mod
     edits.on_undo(lambda: count_as(int))
     count_as(_Generation)
     edits.wrap(tracker if isinstance(tracker, type) else type(tracker), "clear", clear)
-    edits.replace(trees, "MarkStepBox", _OwnSteps())
-    redirect(edits, trees.CUDAGraphTreeManager.get_curr_generation, {"GenerationTracker": _OwnSteps()})
+    edits.replace(trees, "MarkStepBox", _MarkStepBox())
+    # Each replay calls these two, so they go past the property.
+    own, manager = Attribute(_counters, "value"), trees.CUDAGraphTreeManager
+    redirect(edits, manager.get_curr_generation, {"GenerationTracker": own, "MarkStepBox": own})
+    redirect(edits, manager.user_invoked_mark_step, {"MarkStepBox": own})

@@ -6,7 +6,9 @@ outputs. Here each thread has its own graphs and memory pool, and gives them bac
 """
 
 import functools
+import sys
 import threading
+import traceback
 import warnings
 import weakref
 from collections import defaultdict
@@ -102,25 +104,17 @@ class _Busy(Exception):
     """Another thread has been recording for too long."""
 
 
-class _Call(threading.local):
-    can_fall_back = False
-    recording = False
-
-
-_call = _Call()
-
-
 def _for_each_thread(graph: Callable[[list[Any]], _Compiled], without_graph: _Compiled) -> _Compiled:
     versions = _ByThread()
+    version_of = versions.get
 
     def run(inputs: list[Any]) -> Any:
-        graphs = _graphs.value
-        nested, _call.can_fall_back = _call.can_fall_back, True
         try:
-            if graphs not in versions:
-                versions[graphs] = graph(inputs)
-                graphs.functions[id(versions)] = versions
-            return versions[graphs](inputs)
+            own = version_of(_graphs.value)
+            if own is None:
+                own = versions[_graphs.value] = graph(inputs)
+                _graphs.value.functions[id(versions)] = versions
+            return own(inputs)
         except _Busy:
             count("cudagraph_fallbacks")
             warnings.warn(
@@ -130,23 +124,32 @@ def _for_each_thread(graph: Callable[[list[Any]], _Compiled], without_graph: _Co
                 stacklevel=1,
             )
             return without_graph(inputs)
-        finally:
-            _call.can_fall_back = nested
-            if _call.recording and not nested:
-                _call.recording = False
-                capture.recording.release()
 
     return run
 
 
-def _in_turn(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A call waits its turn at the first of these steps, before anything is changed, and then keeps it."""
-    if _call.can_fall_back and not _call.recording:
-        if not capture.recording.acquire(timeout=capture.PATIENCE_SECONDS):
+def _can_fall_back() -> bool:
+    """Whether the caller is inside `run` above. A flag would cost every replay its upkeep."""
+    stack = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals is globals() and frame.f_code.co_name == "run" for frame, _ in stack)
+
+
+def _in_turn(wrapped: Any, tree: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Give up waiting only while the call has changed nothing, and can still run without a graph."""
+    committed = tree is not None and vars(tree).pop("_threadsafe_committed", False)
+    while not capture.recording.acquire(timeout=capture.PATIENCE_SECONDS):
+        if not committed and _can_fall_back():
             raise _Busy
-        _call.recording = True
-    with capture.recording:
+    try:
         return wrapped(*args, **kwargs)
+    finally:
+        capture.recording.release()
+
+
+def _committing(wrapped: Any, tree: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Once the allocator has been set to the tree's state, a warm-up or a recording must follow."""
+    _in_turn(wrapped, tree, args, kwargs)
+    tree._threadsafe_committed = True
 
 
 @patch.step(_TREES)
@@ -175,7 +178,8 @@ def _record_for_each_thread(edits: Edits, trees: ModuleType) -> None:
     )
 
     manager = trees.CUDAGraphTreeManager
-    for name in ("__init__", "apply_checkpoint_execution_state_in_allocator", "run_eager", "record_function"):
+    edits.wrap(manager, "apply_checkpoint_execution_state_in_allocator", _committing)
+    for name in ("__init__", "run_eager", "record_function"):
         edits.wrap(manager, name, _in_turn)
     if hasattr(trees, "graph_capture_lock"):  # ours covers the same steps and more; two would need an order
         edits.replace(trees, "graph_capture_lock", nullcontext())

@@ -7,7 +7,7 @@ Otherwise its entries are overwritten with placeholders, which empties it withou
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch._C._dynamo import eval_frame as c_eval_frame
 
 from .._patch import NotNeeded, Patch, Unrecognised
 from .._primitives.cache_entries import Placeholder, hide_placeholders, real_entries
+from .._primitives.capture import PATIENCE_SECONDS, recording
 from .._primitives.edits import Edits
 from .._primitives.forks import ForkSafeLock
 from .._primitives.lock import compile_lock
@@ -50,6 +51,20 @@ def _reset_backends_from_a_copy(edits: Edits, eval_frame: ModuleType) -> None:
     # torch.compile() adds to this dict without the lock: "dictionary changed size during iteration".
     targets = {"cached_backends.values": lambda: list(eval_frame.cached_backends.values())}
     redirect(edits, eval_frame._reset_guarded_backend_cache, targets)
+
+
+@patch.step("torch._dynamo.callback")
+def _wait_for_a_recording(edits: Edits, callback: ModuleType) -> None:
+    """reset() fails half-way if a compile is pending, and recording a CUDA graph counts as one."""
+
+    def clear(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Not for ever: the recording thread may be waiting for the compile lock, which this one holds.
+        with ExitStack() as held:
+            if recording.acquire(timeout=PATIENCE_SECONDS):
+                held.callback(recording.release)
+            wrapped(*args, **kwargs)
+
+    edits.wrap(callback.CompilationCallbackHandler, "clear", clear)
 
 
 @contextmanager

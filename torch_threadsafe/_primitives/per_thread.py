@@ -165,21 +165,25 @@ class PerThread(Generic[_T]):
             self.set(previous)
 
 
+class _FirstRead:
+    """Has no `__set__`, so what it stores on the instance hides it. A `__getattr__` would slow every read."""
+
+    def __get__(self, own: "OwnObject[_T]", owner: type | None = None) -> _T:
+        if own is None:
+            return self
+        scope, value = _scope(writing=True), own.source.get()
+        if scope is _here.scope and scope.stashed:
+            vars(own)["value"] = value
+        return value
+
+
 class OwnObject(threading.local, Generic[_T]):
     """For warm calls: `value` is this thread's value of `source`, which must never be set to another.
 
     On the program's own threads, only the first read runs Python code.
     """
 
-    value: _T
+    value = _FirstRead()
 
     def __init__(self, source: PerThread[_T]) -> None:
-        self._source = source
-
-    def __getattr__(self, name: str) -> _T:
-        if name != "value":
-            raise AttributeError(name)
-        scope, value = _scope(writing=True), self._source.get()
-        if scope is _here.scope and scope.stashed:
-            self.value = value
-        return value
+        self.source = source
