@@ -41,25 +41,31 @@ def warm_replay(x):
 
 
 def serving(x):
-    model = launch_bound_model(32)
-    results = {}
-    for name, mode in (("no graphs", None), ("graphs", "reduce-overhead")):
-        compiled, ready = warmed(torch.compile(model, mode=mode), x), threading.Barrier(THREADS)
+    model, ready = launch_bound_model(32), threading.Barrier(THREADS)
+    variants = {"no graphs": torch.compile(model), "graphs": torch.compile(model, mode="reduce-overhead")}
 
-        def serve(index, compiled=compiled, ready=ready):
-            with torch.cuda.stream(torch.cuda.Stream()):
+    def calls_in_a_second(compiled):
+        ready.wait(120)
+        calls, end = 0, time.perf_counter() + 1
+        while time.perf_counter() < end:
+            compiled(x)
+            torch.cuda.current_stream().synchronize()
+            calls += 1
+        return calls
+
+    def serve(index):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for compiled in variants.values():
                 torch.testing.assert_close(warmed(compiled, x)(x), model(x))
-                ready.wait(120)
-                calls, end = 0, time.perf_counter() + 2
-                while time.perf_counter() < end:
-                    compiled(x)
-                    torch.cuda.current_stream().synchronize()
-                    calls += 1
-                return calls / 2
+            return [[calls_in_a_second(compiled) for compiled in variants.values()] for _ in range(5)]
 
-        rate = sum(on_threads(serve, THREADS))
-        results[name] = rate, rate / results.get("no graphs", [rate])[0]
-    report(f"{THREADS} threads, 32 layers", results, "calls/s")
+    rates = torch.tensor(on_threads(serve, THREADS)).sum(dim=0)  # [round, variant]
+    medians = rates.median(dim=0).values.tolist(), (rates / rates[:, :1]).median(dim=0).values.tolist()
+    report(
+        f"{THREADS} threads, 32 layers",
+        dict(zip(variants, zip(*medians, strict=True), strict=True)),
+        "calls/s",
+    )
 
 
 def memory(x):

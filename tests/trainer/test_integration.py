@@ -10,11 +10,16 @@ import torch
 from tests.trainer.runs import ONE_AND_ONE, assert_same_run, finished, losses, tiny, train
 
 FLEX_ON_CPU = Path(__file__).with_name("flex_on_cpu.py")
+COUNT_REPLAYS = Path(__file__).with_name("count_replays.py")
 STEPS = 8
 # Samples differ in their number of anchors as well as in length.
 RAGGED = ["--set", "train.anchors=64", "--set", "runtime.row_anchors=96"]
 # The context, the layer, the final norm, a chunk of the loss, and the update (the smallest tensors apart).
 GRAPHS = 6
+
+
+def printed(output, key):
+    return json.loads(next(line for line in output.splitlines() if line.startswith(f'{{"{key}"')))
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +34,7 @@ def test_the_flex_path_compiles_each_part_once_and_gives_the_oracles_losses(orac
     status, output = finished(FLEX_ON_CPU, *tiny(tmp_path, *RAGGED, steps=STEPS))
     assert status == 0, output
     assert_same_run(tmp_path, oracle)
-    used = json.loads(next(line for line in output.splitlines() if line.startswith('{"mask_shapes"')))
+    used = printed(output, "mask_shapes")
     assert used["mask_shapes"] >= 3
     assert used["graphs"] == GRAPHS
 
@@ -75,8 +80,12 @@ def test_gpu_threads_give_the_oracles_losses(targets, drafters, mode, oracle, tm
 def test_five_and_three_threads_train_in_bfloat16_for_100_steps(mode, tmp_path):
     devices = ["--target-devices", "cuda,cuda,cuda,cuda,cuda", "--drafter-devices", "cuda,cuda,cuda"]
     status, output = finished(
-        "-m", "dflash_train", *tiny(tmp_path, *RAGGED, *devices, "--compile-mode", mode, steps=100)
+        COUNT_REPLAYS, *tiny(tmp_path, *RAGGED, *devices, "--compile-mode", mode, steps=100)
     )
     assert status == 0, output
     assert len(losses(tmp_path)) == 100
     assert losses(tmp_path)[-1] < losses(tmp_path)[0] - 1
+    replays = printed(output, "replays")["replays"]
+    by_drafters = [replays.get(f"drafter-{index}", 0) for index in range(3)]
+    # Four parts, forward and backward, for at least one row a step.
+    assert min(by_drafters) > 7 * 100 if mode == "reduce-overhead" else not any(by_drafters), replays
