@@ -34,10 +34,10 @@ def warm_replay(x):
 
     def measure(compiled):
         torch.cuda.synchronize()
-        return seconds_per_call(lambda: compiled(x), 200)
+        return seconds_per_call(lambda: compiled(x), 40)
 
     variants = {"stock": (False, stock), "stock again": (False, control), "installed": (True, patched)}
-    report("warm replay", compare(measure, variants, 25), "us", 1e6)
+    report("warm replay", compare(measure, variants, 101), "us", 1e6)
 
 
 def serving(x):

@@ -8,14 +8,12 @@ layer below it, `env_value_default`, which all threads share. Reading an option 
 """
 
 import copy
-import functools
-import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -24,7 +22,7 @@ from torch.utils import _config_module
 from .._patch import Patch
 from .._primitives.edits import Edits, expect_parameters, subclasses
 from .._primitives.forks import ForkSafeLock
-from .._primitives.per_thread import PerThread, own_values
+from .._primitives.overrides import make_overrides_per_thread
 from .._primitives.rewrite import wrap_in_place
 
 patch = Patch("config", "assigning a compiler option reaches every thread, config.patch() only its own")
@@ -99,11 +97,7 @@ def _split_the_slot(edits: Edits, module: ModuleType) -> None:
         for entry in config._config.values():
             _adopt(entry)
     if "user_override" in vars(entry_class):  # a plain attribute, with its default on the class
-        # Warm calls read options. For those that were never overridden, this adds no Python call.
-        edits.add(entry_class, "_per_thread", SimpleNamespace(value=_UNSET))
-        slot = property(operator.attrgetter("_per_thread.value"), _set_per_thread)
-        edits.replace(entry_class, "user_override", slot)
-        edits.replace(base, "_make_closure_patcher", _make_closure_patcher)
+        make_overrides_per_thread(edits, base)
     edits.wrap(entry_class, "__init__", _on_new_entry)
 
     for cls in (base, *subclasses(base)):
@@ -118,28 +112,6 @@ def _split_the_slot(edits: Edits, module: ModuleType) -> None:
     for cls in subclasses(module.ContextDecorator):
         _scope_patches(cls, edits)
     edits.wrap(base, "patch", _on_new_patch)
-
-
-def _set_per_thread(entry: Any, value: Any) -> None:
-    _cell(entry).set(value)
-
-
-def _cell(entry: Any) -> Any:
-    return vars(entry).get("_per_thread") or vars(entry).setdefault("_per_thread", PerThread(_UNSET))
-
-
-def _make_closure_patcher(config: Any, **changes: Any) -> Callable[[], Callable[[], None]]:
-    """How `dynamic=` is applied on each warm call. Going through the property would be noticeably slower."""
-    overrides = {_cell(config._config[name]): value for name, value in changes.items()}
-
-    def change() -> Callable[[], None]:
-        values, earlier = own_values(), {}
-        for cell in overrides:
-            earlier[cell] = values.get(cell, _UNSET)
-        values.update(overrides)
-        return functools.partial(values.update, earlier)
-
-    return change
 
 
 def _on_new_entry(wrapped: Any, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

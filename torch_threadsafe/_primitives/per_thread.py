@@ -147,8 +147,6 @@ class PerThread(Generic[_T]):
         self.set(value)
         return value
 
-    value = property(get)
-
     def set(self, value: _T) -> None:
         own_values()[self] = value
 
