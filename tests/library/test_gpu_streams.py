@@ -39,8 +39,8 @@ def allocated():
 
 @cured_by("cudagraph_streams", "workspace was freed", where=TORCH < (2, 15), fresh=True)
 def test_recording_leaves_other_threads_workspaces_alone():
-    gate, bias = Gate(), ones()[0]
-    linear = graphed(lambda inputs: torch.nn.functional.linear(x := inputs.pop(), x, bias))
+    gate, weight = Gate(), ones()
+    linear = graphed(lambda inputs: torch.nn.functional.linear(inputs.pop(), weight, weight[0]))
 
     def multiply():
         before = allocated()

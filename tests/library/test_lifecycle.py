@@ -9,6 +9,7 @@ import pkgutil
 import sys
 import threading
 import warnings
+import weakref
 from types import FunctionType
 
 import pytest
@@ -279,6 +280,33 @@ def test_switches_held_round_backward_reach_autograds_threads():
     assert seen == (
         3 if torch.__version__ < "2.12" else 8
     )  # later releases hand it to compiled backwards only
+
+
+@isolated()
+def test_looking_for_other_threads_keeps_none_of_their_tensors_alive():
+    """A tree of CUDA graphs fails if a tensor outlives the function that had it."""
+    first, kept = Gate(), []
+
+    def use_a_tensor(gate):
+        tensor = torch.ones(1)
+        gate()
+        return weakref.ref(tensor)
+
+    waiting = [(first, first.hold(lambda: use_a_tensor(first)))]
+
+    def let_one_return(frame, event, value):  # wherever the interpreter could switch threads
+        if event in ("return", "c_return") and frame.f_globals is other_threads.__globals__:
+            gate, worker = waiting.pop()
+            gate.open()
+            kept.append(worker.result()() is not None)
+            gate = Gate()
+            waiting.append((gate, gate.hold(lambda: use_a_tensor(gate))))
+
+    sys.setprofile(let_one_return)
+    other_threads()
+    sys.setprofile(None)
+    assert kept
+    assert not any(kept), kept
 
 
 @isolated()

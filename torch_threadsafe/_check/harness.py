@@ -42,6 +42,7 @@ class Worker(threading.Thread):
         while self.is_alive() and not (gate and gate.reached.is_set()):
             frame = current_frames().get(self.ident or 0)
             now = frame and (frame.f_code, frame.f_lasti, id(frame))
+            del frame  # or its locals would outlive the call
             position, polls = now, polls + 1 if now == position else 0
             if time.monotonic() > deadline or (or_stalls and polls >= _STALLED_POLLS):
                 return False

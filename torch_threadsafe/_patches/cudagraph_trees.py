@@ -130,7 +130,7 @@ def _for_each_thread(graph: Callable[[list[Any]], _Compiled], without_graph: _Co
 
 def _can_fall_back() -> bool:
     """Whether the caller is inside `run` above. A flag would cost every replay its upkeep."""
-    stack = traceback.walk_stack(sys._getframe())
+    stack = traceback.walk_stack(sys._getframe(1))
     return any(frame.f_globals is globals() and frame.f_code.co_name == "run" for frame, _ in stack)
 
 

@@ -5,9 +5,13 @@ import operator
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
+from typing import TypeVar
 
 import torch
+
+_T = TypeVar("_T")
 
 # Libraries start these on behalf of programs that think of themselves as single-threaded. They never
 # run the program's code.
@@ -35,22 +39,28 @@ def in_backward() -> bool:
 
 
 def current_frames() -> dict[int, FrameType]:
-    """`sys._current_frames()`, which on Python 3.11 can deadlock.
+    """`sys._current_frames()`. Drop the frames soon: each keeps its locals alive after it has returned."""
+    return _without_collection(sys._current_frames)
 
-    There it may collect garbage while it holds the lock on the list of threads. A finaliser then hands the
-    GIL to a thread that wants that lock, and that keeps the GIL while it waits.
+
+def _without_collection(look: Callable[[], _T]) -> _T:
+    """On Python 3.11, `sys._current_frames()` may collect garbage while it holds the lock on the threads.
+
+    A finaliser then hands the GIL to a thread that wants that lock, and that keeps the GIL while it waits.
     """
     if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
+        return look()
     # No bytecode runs between the three calls, so no other thread finds the collector switched off.
-    _, frames, _ = map(operator.call, (gc.disable, sys._current_frames, gc.enable))
-    return frames  # type: ignore[return-value]
+    # The frames include this one, so a name for them here would make a cycle.
+    return list(map(operator.call, (gc.disable, look, gc.enable)))[1]  # type: ignore[return-value]
 
 
 def other_threads() -> set[int]:
     """The ids of the other threads that are in Python code now and may run the program's own."""
     housekeepers = {thread.ident for thread in threading.enumerate() if _keeps_house(thread)}
-    return current_frames().keys() - housekeepers - {threading.get_ident()}
+    # The frames go before any bytecode runs. A tree of CUDA graphs fails if a tensor outlives its function.
+    running = _without_collection(map(set, iter(sys._current_frames, None)).__next__)
+    return running - housekeepers - {threading.get_ident()}
 
 
 def _keeps_house(thread: threading.Thread) -> bool:
