@@ -11,7 +11,7 @@ from ._errors import PatchError, ThreadSafetyWarning, UnsupportedError
 from ._registry import PatchStatus, State, install, status, uninstall
 from ._stats import Stats, stats
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 __all__ = [
     "PatchError",
