@@ -6,7 +6,7 @@ import time
 
 import torch
 import torch._functorch.config
-from timing import compare, installed, on_threads, report, seconds_per_call
+from timing import compare, installed, medians, on_threads, report, seconds_per_call
 
 import torch_threadsafe
 
@@ -59,13 +59,8 @@ def serving(x):
                 torch.testing.assert_close(warmed(compiled, x)(x), model(x))
             return [[calls_in_a_second(compiled) for compiled in variants.values()] for _ in range(5)]
 
-    rates = torch.tensor(on_threads(serve, THREADS)).sum(dim=0)  # [round, variant]
-    medians = rates.median(dim=0).values.tolist(), (rates / rates[:, :1]).median(dim=0).values.tolist()
-    report(
-        f"{THREADS} threads, 32 layers",
-        dict(zip(variants, zip(*medians, strict=True), strict=True)),
-        "calls/s",
-    )
+    rates = torch.tensor(on_threads(serve, THREADS)).sum(dim=0).T.tolist()  # [variant][round]
+    report(f"{THREADS} threads, 32 layers", medians(dict(zip(variants, rates, strict=True))), "calls/s")
 
 
 def memory(x):

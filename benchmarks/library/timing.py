@@ -30,7 +30,7 @@ def seconds_per_call(call, calls):
 
 
 def compare(measure, variants, rounds):
-    """Map each variant to its median figure, and its median ratio to the first variant of the same round.
+    """Measure the variants in turn, and return their `medians`.
 
     `variants` maps a name to `(needs_install, argument for measure)`.
     """
@@ -39,6 +39,11 @@ def compare(measure, variants, rounds):
         for name, (needs_install, argument) in variants.items():
             with installed() if needs_install else nullcontext():
                 figures[name].append(measure(argument))
+    return medians(figures)
+
+
+def medians(figures):
+    """Map each variant to its median figure, and its median ratio to the first variant of the same round."""
     base = next(iter(figures.values()))
     return {
         name: (statistics.median(own), statistics.median(a / b for a, b in zip(own, base, strict=True)))

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from .._patch import NotNeeded, Patch
-from .._primitives.capture import PATIENCE_SECONDS, gate, header_mentions, recording
+from .._primitives.capture import gate, header_mentions, recording, recording_if_free
 from .._primitives.edits import Edits
 from .._primitives.forks import ForkSafeLock
 from .._primitives.per_thread import has_company
@@ -77,11 +77,9 @@ def _inside_gate(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _between_recordings(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     # Giving up is harmless: the allocator keeps its cache during a recording in any case.
-    if recording.acquire(timeout=PATIENCE_SECONDS):
-        try:
+    with recording_if_free() as held:
+        if held:
             wrapped(*args, **kwargs)
-        finally:
-            recording.release()
 
 
 class RandomOperators:

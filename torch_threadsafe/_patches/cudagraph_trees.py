@@ -137,13 +137,12 @@ def _can_fall_back() -> bool:
 def _in_turn(wrapped: Any, tree: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Give up waiting only while the call has changed nothing, and can still run without a graph."""
     committed = tree is not None and vars(tree).pop("_threadsafe_committed", False)
-    while not capture.recording.acquire(timeout=capture.PATIENCE_SECONDS):
+    while True:
+        with capture.recording_if_free() as held:
+            if held:
+                return wrapped(*args, **kwargs)
         if not committed and _can_fall_back():
             raise _Busy
-    try:
-        return wrapped(*args, **kwargs)
-    finally:
-        capture.recording.release()
 
 
 def _committing(wrapped: Any, tree: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ Otherwise its entries are overwritten with placeholders, which empties it withou
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch._C._dynamo import eval_frame as c_eval_frame
 
 from .._patch import NotNeeded, Patch, Unrecognised
 from .._primitives.cache_entries import Placeholder, hide_placeholders, real_entries
-from .._primitives.capture import PATIENCE_SECONDS, recording
+from .._primitives.capture import recording_if_free
 from .._primitives.edits import Edits
 from .._primitives.forks import ForkSafeLock
 from .._primitives.lock import compile_lock
@@ -59,9 +59,7 @@ def _wait_for_a_recording(edits: Edits, callback: ModuleType) -> None:
 
     def clear(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # Not for ever: the recording thread may be waiting for the compile lock, which this one holds.
-        with ExitStack() as held:
-            if recording.acquire(timeout=PATIENCE_SECONDS):
-                held.callback(recording.release)
+        with recording_if_free():
             wrapped(*args, **kwargs)
 
     edits.wrap(callback.CompilationCallbackHandler, "clear", clear)
@@ -86,9 +84,10 @@ def _no_new_calls(eval_frame: Any) -> Iterator[None]:
 
 
 def _compiled_calls_of_others(eval_frame_globals: dict[str, Any]) -> list[FrameType]:
-    calls = []
-    for thread, top in current_frames().items():
-        frame: FrameType | None = top if thread != threading.get_ident() else None
+    calls, tops = [], current_frames()
+    del tops[threading.get_ident()]  # it leads back here, and that cycle would keep the others' locals alive
+    frame: FrameType | None
+    for frame in tops.values():
         while frame is not None:
             if frame.f_globals is eval_frame_globals and frame.f_code.co_name == "compile_wrapper":
                 calls.append(frame)

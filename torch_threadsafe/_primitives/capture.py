@@ -1,6 +1,8 @@
 """Turn-taking round CUDA graph capture."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from threading import get_ident
 
@@ -15,6 +17,17 @@ recording = ForkSafeLock()
 
 Calls that replay a graph or run eagerly never take it. It is taken before the gate is closed.
 """
+
+
+@contextmanager
+def recording_if_free() -> Iterator[bool]:
+    """Hold `recording` for the block if it comes free within the patience, and say whether it did."""
+    held = recording.acquire(timeout=PATIENCE_SECONDS)
+    try:
+        yield held
+    finally:
+        if held:
+            recording.release()
 
 
 def header_mentions(header: str, text: str) -> bool | None:
