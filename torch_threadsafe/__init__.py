@@ -8,18 +8,22 @@ use the compiler start: a trace that is already under way finishes unprotected.
 """
 
 from ._errors import PatchError, ThreadSafetyWarning, UnsupportedError
-from ._registry import PatchStatus, State, install, status, uninstall
+from ._primitives.scope import carry_scope
+from ._registry import install, status, uninstall
 from ._stats import Stats, stats
+from ._status import PatchStatus, State, StepStatus
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 
 __all__ = [
     "PatchError",
     "PatchStatus",
     "State",
     "Stats",
+    "StepStatus",
     "ThreadSafetyWarning",
     "UnsupportedError",
+    "carry_scope",
     "install",
     "stats",
     "status",

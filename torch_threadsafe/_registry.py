@@ -1,13 +1,11 @@
 """Chooses patches, applies each step when its modules arrive, and takes everything off again."""
 
-import enum
 import importlib
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from contextlib import suppress
 from types import ModuleType
 
 import torch
@@ -19,51 +17,28 @@ from ._patches import PATCHES
 from ._primitives.edits import Edits
 from ._primitives.forks import ForkSafeLock
 from ._primitives.lock import compile_lock
-from ._primitives.module_globals import accept_in_dynamo
-from ._primitives.rewrite import hide_from_dynamo
+from ._status import PatchStatus, State, StepStatus, summarise
+from ._targets import expects_its_targets, missing_targets
 
 SKIP_VARIABLE = "TORCH_THREADSAFE_SKIP"
-_DYNAMO_LOCK_MODULE = "torch._dynamo.convert_frame"
-_RUN_IN_COMPILED_CALLS = ("_patches", "_primitives", "_registry", "_stats")
 
-# What the primitives themselves need, whichever patches are chosen.
-_GROUNDWORK = Patch("groundwork", "Dynamo traces through modules whose globals are per thread")
-_GROUNDWORK.step("torch._dynamo.symbolic_convert", "torch._dynamo.variables.builder")(accept_in_dynamo)
+STEPS = {step.name: step for patch in PATCHES.values() for step in patch.all_steps()}
 
 
-class State(enum.StrEnum):
-    APPLIED = "applied"
-    NOT_NEEDED = "not needed"
-    WAITING = "waiting"
-    SKIPPED = "skipped"
-    UNSUPPORTED = "unsupported"
-
-
-@dataclass(frozen=True)
-class PatchStatus:
-    name: str
-    state: State
-    reason: str
-    purpose: str
-
-
-@dataclass
-class _Progress:
-    """How far a chosen patch has got."""
-
-    patch: Patch
-    strict: bool
-    waiting: list[Step]
-    applied: bool = False
-    not_needed: str = ""
-    unsupported: str = ""
-
-
-@dataclass
 class _Installation:
-    chosen: dict[str, _Progress] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
-    edits: Edits = field(default_factory=Edits)
+    def __init__(self) -> None:
+        self.chosen: set[str] = set()
+        self.skipped: dict[str, str] = {}  # why, by the name of a patch or a step
+        self.waiting: dict[Step, bool] = {}  # whether each was chosen with strict=True
+        self.outcomes: dict[Step, tuple[State, str]] = {}
+        self.reported: set[str] = set()  # the causes that a warning has named
+        self.edits = Edits()
+
+    def copy(self) -> "_Installation":
+        """A copy that shares the edits."""
+        copy = _Installation()
+        vars(copy).update({name: v if v is self.edits else v.copy() for name, v in vars(self).items()})
+        return copy
 
 
 # Protects the state below. Import hooks take it while holding import locks, so its holder never imports.
@@ -82,24 +57,35 @@ def install(
 
     Args:
         only: Names of the patches to apply. Default: all.
-        skip: Names to leave out, besides those in the environment variable TORCH_THREADSAFE_SKIP.
-        strict: Raise, rather than warn, if a patch does not recognise this torch. To find out now, this
+        skip: Names of patches or steps to leave out, besides those in the environment variable
+            TORCH_THREADSAFE_SKIP.
+        strict: Raise, rather than warn, if a step does not recognise this torch. To find out now, this
             imports the parts of torch that the patches mend, which takes seconds.
 
     Raises:
         ValueError: A name is unknown.
         PatchError: A patch failed. All that this call had changed is put back.
     """
+    global _current
     left_out = _left_out(only, skip)
-    patches = [_GROUNDWORK, *(patch for patch in PATCHES.values() if patch.name not in left_out)]
-    _watch({name for patch in patches for step in patch.steps for name in step.modules}, strict)
-    with _lock, _all_or_nothing():
-        for patch in patches:
-            progress = _current.chosen.setdefault(patch.name, _Progress(patch, strict, list(patch.steps)))
-            if progress.unsupported and strict:
-                raise UnsupportedError(_unsupported_message(progress))
-            _advance(progress)
-        _current.skipped.update(left_out)
+    patches = [patch for patch in PATCHES.values() if patch.name not in left_out]
+    steps = dict.fromkeys(s for patch in patches for s in patch.all_steps() if s.name not in left_out)
+    _watch({name for step in steps for name in step.touches}, strict)
+    with _lock:
+        before, start = _current.copy(), _current.edits.mark()
+        try:
+            _current.chosen.update(patch.name for patch in patches)
+            _current.skipped.update(left_out)
+            for step in steps:
+                if step not in _current.outcomes:
+                    _current.waiting[step] = strict or _current.waiting.get(step, False)
+                    _advance(step)
+                elif strict and _current.outcomes[step][0] is State.UNSUPPORTED:
+                    raise UnsupportedError(_complaint([step], _current.outcomes[step][1]))
+        except BaseException:
+            _current.edits.undo(start)
+            _current = before
+            raise
 
 
 def uninstall() -> None:
@@ -111,54 +97,53 @@ def uninstall() -> None:
 
 
 def status() -> dict[str, PatchStatus]:
-    """Return every patch's state, and the reason for it, by name."""
+    """Return the state of every patch and of its steps, with the reasons, by the patch's name."""
     with _lock:
-        return {name: PatchStatus(name, *_state(name), patch.purpose) for name, patch in PATCHES.items()}
+        return {name: _patch_status(patch) for name, patch in PATCHES.items()}
 
 
-def _state(name: str) -> tuple[State, str]:
-    progress = _current.chosen.get(name)
-    if progress is None:
-        return State.SKIPPED, _current.skipped.get(name, "install() has not been called")
-    if progress.unsupported:
-        return State.UNSUPPORTED, progress.unsupported
-    missing = ", ".join(sorted({m for step in progress.waiting for m in step.modules} - _imported.keys()))
-    if progress.applied:
-        return State.APPLIED, f"more follows with the import of {missing}" if missing else "in force"
-    if missing:
-        return State.WAITING, f"waiting for the import of {missing}"
-    return State.NOT_NEEDED, progress.not_needed
+def _patch_status(patch: Patch) -> PatchStatus:
+    if patch.name in _current.chosen:
+        steps = [StepStatus(step.name, *_step_state(step), step.targets) for step in patch.all_steps()]
+    else:
+        reason = _current.skipped.get(patch.name, "install() has not been called")
+        steps = [StepStatus(step.name, State.SKIPPED, reason, step.targets) for step in patch.all_steps()]
+    return summarise(patch, steps)
+
+
+def _step_state(step: Step) -> tuple[State, str]:
+    if step in _current.waiting:
+        modules = {name for each in (step, *step.needs) for name in each.touches} - _imported.keys()
+        return State.WAITING, ", ".join(sorted(modules))
+    return _current.outcomes.get(step) or (State.SKIPPED, _current.skipped[step.name])
 
 
 def _left_out(only: Iterable[str] | str | None, skip: Iterable[str] | str | None) -> dict[str, str]:
-    """Map each patch that the caller does not want to the reason."""
-    reasons = dict.fromkeys(_names(os.environ.get(SKIP_VARIABLE, ""), SKIP_VARIABLE), f"in {SKIP_VARIABLE}")
-    if skip is not None:
-        reasons |= dict.fromkeys(_names(skip, "skip"), "in skip")
+    """Map each patch or step that the caller does not want to the reason."""
+    reasons: dict[str, str] = {}
+    for given, where in ((os.environ.get(SKIP_VARIABLE), SKIP_VARIABLE), (skip, "skip")):
+        reasons |= dict.fromkeys(_names(given or (), where, [*PATCHES, *STEPS]), f"in {where}")
     if only is not None:
-        reasons |= dict.fromkeys(PATCHES.keys() - _names(only, "only"), "not in only")
+        reasons |= dict.fromkeys(PATCHES.keys() - _names(only, "only", PATCHES), "not in only")
     return reasons
 
 
-def _names(given: Iterable[str] | str, where: str) -> set[str]:
+def _names(given: Iterable[str] | str, where: str, known: Iterable[str]) -> set[str]:
     names = {name.strip() for name in given.split(",")} - {""} if isinstance(given, str) else set(given)
-    if unknown := sorted(map(repr, names - PATCHES.keys())):
+    if unknown := sorted(map(repr, names.difference(known))):
         raise ValueError(f"unknown patch {', '.join(unknown)} in {where}; known: {', '.join(PATCHES)}")
     return names
 
 
-def _watch(names: set[str], import_torch: bool) -> None:
+def _watch(modules: set[str], import_torch: bool) -> None:
     """Arrange for _on_import() to hear of each module. wrapt's hooks cannot be removed, so they stay."""
-    for name in [_DYNAMO_LOCK_MODULE, *sorted(names)]:
+    # Once a package is imported, it can be told which of its modules do not exist.
+    for name in sorted(modules | {name.partition(".")[0] for name in modules}):
         if name in sys.modules or (import_torch and name.startswith("torch.")):
-            try:
+            with suppress(ModuleNotFoundError):  # the steps that name it will say so
                 importlib.import_module(name)  # waits if another thread is half-way through it
-            except ImportError:
-                continue
         with _lock:
             if name not in _watched:
-                if not _watched:
-                    hide_from_dynamo(*(f"{__package__}.{part}" for part in _RUN_IN_COMPILED_CALLS))
                 _watched.add(name)
                 wrapt.register_post_import_hook(_on_import, name)
 
@@ -166,58 +151,85 @@ def _watch(names: set[str], import_torch: bool) -> None:
 def _on_import(module: ModuleType) -> None:
     with _lock:
         _imported[module.__name__] = module
-        if module.__name__ == _DYNAMO_LOCK_MODULE:
-            compile_lock.share_with(module)
-        for progress in _current.chosen.values():
+        for step, strict in list(_current.waiting.items()):
             try:
-                _advance(progress)
+                _advance(step)
             except PatchError as error:
-                # Raising would break an import that knows nothing of us.
-                if progress.strict:
+                if strict:
                     raise
+                # Raising would break an import that knows nothing of us.
                 warnings.warn(str(error), ThreadSafetyWarning, stacklevel=1)
 
 
-def _advance(progress: _Progress) -> None:
-    """Run the steps whose modules are there. If one fails, undo these and give up the patch."""
-    ready = [step for step in progress.waiting if _imported.keys() >= set(step.modules)]
-    progress.waiting = [step for step in progress.waiting if step not in ready]
-    patch, edits = progress.patch, _current.edits
+def _advance(step: Step) -> None:
+    """Settle a waiting step, if it can be applied now or is known never to be."""
+    if step not in _current.waiting:
+        return
+    if missing := missing_targets(step, _imported):
+        _give_up(step, missing, f"there is no {', '.join(missing)}")
+        return
+    for needed in step.needs:
+        _advance(needed)
+        state, reason = _step_state(needed)
+        if state is State.WAITING:
+            return
+        if state in (State.SKIPPED, State.UNSUPPORTED):
+            _settle(step, state, reason if state is State.UNSUPPORTED else f"needs {needed.name}")
+            return
+    if _imported.keys() >= step.touches.keys():
+        _apply(step)
+
+
+def _apply(step: Step) -> None:
+    edits, modules = _current.edits, [_imported[name] for name in step.touches]
     start = edits.mark()
     try:
-        for step in ready:
-            before = edits.mark()
-            try:
-                step.apply(edits, *(_imported[name] for name in step.modules))
-                progress.applied = True
-            except NotNeeded as reason:
-                edits.undo(before)
-                progress.not_needed = str(reason)
+        step.apply(edits, *modules[: step.apply.__code__.co_argcount - 1])
     except Exception as error:
         edits.undo(start)
-        progress.waiting.clear()
-        progress.unsupported = str(error) or type(error).__name__
-        if not isinstance(error, Unrecognised | AttributeError):
-            raise PatchError(f"patch {patch.name!r} failed: {type(error).__name__}: {error}") from error
-        if progress.strict:
-            raise UnsupportedError(_unsupported_message(progress)) from error
-        warnings.warn(_unsupported_message(progress), ThreadSafetyWarning, stacklevel=3)
+        reason = str(error) or type(error).__name__
+        if isinstance(error, NotNeeded):
+            _settle(step, State.NOT_NEEDED, reason)
+        elif isinstance(error, Unrecognised | AttributeError):
+            _give_up(step, [reason], reason)
+        else:
+            _settle(step, State.UNSUPPORTED, reason)
+            group = step.name.partition(".")[0]
+            raise PatchError(f"patch {group!r} failed: {type(error).__name__}: {error} ({step})") from error
+    else:
+        _settle(step, State.APPLIED, "in force")
 
 
-def _unsupported_message(progress: _Progress) -> str:
-    patch = progress.patch
+def _settle(step: Step, state: State, reason: str) -> None:
+    del _current.waiting[step]
+    _current.outcomes[step] = state, reason
+
+
+def _give_up(step: Step, causes: list[str], reason: str) -> None:
+    """Leave out a step that does not recognise this torch. Each cause is reported once, for all it costs."""
+    if not expects_its_targets(step):
+        _settle(step, State.NOT_NEEDED, "this torch does not have the code that it mends")
+        return
+    strict = _current.waiting[step]
+    lost = [
+        other
+        for other in _current.waiting
+        if other is step
+        or step in other.needs
+        or not set(causes).isdisjoint([*other.targets, *other.touches])
+    ]
+    _settle(step, State.UNSUPPORTED, reason)
+    if strict:
+        raise UnsupportedError(_complaint(lost, reason))
+    if not _current.reported.issuperset(causes):
+        _current.reported.update(causes)
+        warnings.warn(_complaint(lost, reason), ThreadSafetyWarning, stacklevel=1)
+
+
+def _complaint(lost: list[Step], reason: str) -> str:
+    patches = [p for name, p in PATCHES.items() if name in _current.chosen and set(lost) & set(p.all_steps())]
     return (
-        f"patch {patch.name!r} does not recognise the code it should mend (torch {torch.__version__}): "
-        f"{progress.unsupported}. Threads lack this protection: {patch.purpose}"
+        f"patch {', '.join(repr(patch.name) for patch in patches)} does not recognise the code it should "
+        f"mend (torch {torch.__version__}): {reason}. Left out: {', '.join(step.name for step in lost)}. "
+        f"Threads lack some or all of this protection: {'; '.join(patch.purpose for patch in patches)}"
     )
-
-
-@contextmanager
-def _all_or_nothing() -> Iterator[None]:
-    chosen, start = dict(_current.chosen), _current.edits.mark()
-    try:
-        yield
-    except BaseException:
-        _current.edits.undo(start)
-        _current.chosen = chosen
-        raise

@@ -32,7 +32,9 @@ def versions() -> dict[str, str | None]:
 def import_patched_modules() -> dict[str, str]:
     """Import all that the patches wait for, so that each shows its outcome. Returns what failed, and why."""
     failures = {}
-    for name in sorted({name for patch in PATCHES.values() for step in patch.steps for name in step.modules}):
+    for name in sorted(
+        {name for patch in PATCHES.values() for step in patch.all_steps() for name in step.touches}
+    ):
         try:
             importlib.import_module(name)
         except Exception as error:  # a broken package belongs in the report

@@ -12,9 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_threadsafe
 from torch_threadsafe._check.harness import Gate, Worker, race
-from torch_threadsafe._patches import cudagraph_streams
-from torch_threadsafe._patches.cuda_capture import RandomOperators
-from torch_threadsafe._primitives import capture
+from torch_threadsafe._patches.cuda_graphs import streams as cudagraph_streams
+from torch_threadsafe._patches.cuda_graphs import turns
+from torch_threadsafe._patches.cuda_graphs.capture import RandomOperators
 from torch_threadsafe._primitives.per_thread import has_company
 
 from .support import cured_by, isolated, on_autograd_thread
@@ -156,9 +156,9 @@ def test_every_thread_has_a_tree_which_autograds_threads_share():
 def test_call_that_cannot_get_its_turn_runs_without_a_graph_and_says_so():
     from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
 
-    capture.PATIENCE_SECONDS, gate = 0.01, Gate()
+    turns.PATIENCE_SECONDS, gate = 0.01, Gate()
     function = graphed(lambda: CUDAGraphTreeManager(0))
-    gate.hold(lambda: (capture.recording.acquire(), gate()))
+    gate.hold(lambda: (turns.recording.acquire(), gate()))
     with pytest.warns(torch_threadsafe.ThreadSafetyWarning, match="without one"):
         assert function([X]) == "no graph"
     assert torch_threadsafe.stats()["cudagraph_fallbacks"] == 1
@@ -171,7 +171,7 @@ def test_call_that_has_changed_the_allocator_waits_for_its_turn():
     Tree.apply_checkpoint_execution_state_in_allocator = lambda self: None
     Tree.record_function = lambda self, new_inputs, function_id: Graph()
     torch_threadsafe.install(only="cudagraph_trees")
-    capture.PATIENCE_SECONDS, gate, tree = 0.01, Gate(), object.__new__(Tree)
+    turns.PATIENCE_SECONDS, gate, tree = 0.01, Gate(), object.__new__(Tree)
 
     def record():
         tree.apply_checkpoint_execution_state_in_allocator()
@@ -179,7 +179,7 @@ def test_call_that_has_changed_the_allocator_waits_for_its_turn():
         return tree.record_function([X], 0)
 
     call = gate.hold(lambda: graphed(record)([X]))
-    with capture.recording:
+    with turns.recording:
         gate.open()
         call.join(0.5)
     assert isinstance(call.result(), Graph)
@@ -192,7 +192,7 @@ def test_reset_waits_for_a_recording():
     gate = Gate()
 
     def record():
-        with capture.recording, callback_handler.install_callbacks(CallbackTrigger.CUDAGRAPH_RECORDING, "0"):
+        with turns.recording, callback_handler.install_callbacks(CallbackTrigger.CUDAGRAPH_RECORDING, "0"):
             gate()
 
     race(record, gate, torch.compiler.reset, may_wait=True)
@@ -242,12 +242,12 @@ def test_random_operators_pause_at_the_gate_and_are_otherwise_unchanged():
     operators.pass_through_gate()
     torch.compiler.reset()
     assert all(map(torch.equal, draw(), want))
-    capture.gate.close()
+    turns.gate.close()
     assert torch.rand(1) < 1  # the capturing thread may
     drawing = Worker(lambda: torch.nn.functional.dropout(X))
     assert not drawing.settle(or_stalls=True)
     assert Worker(lambda: X.sum()).result() == 3
-    capture.gate.open()
+    turns.gate.open()
     assert drawing.result().shape == X.shape
 
 
@@ -256,10 +256,10 @@ def test_gate_closes_only_when_those_inside_have_left():
     gate, order = Gate(), []
 
     def nested_call():
-        with capture.gate:
+        with turns.gate:
             gate()
-            with capture.gate:
+            with turns.gate:
                 order.append("inside")
 
-    race(nested_call, gate, lambda: (capture.gate.close(), order.append("closed")), may_wait=True)
+    race(nested_call, gate, lambda: (turns.gate.close(), order.append("closed")), may_wait=True)
     assert order == ["inside", "closed"]

@@ -39,7 +39,7 @@ X = torch.ones(3)
 
 def snapshot():
     """The identity of all that a patch could change, in the modules that patches touch."""
-    names = {name for patch in PATCHES.values() for step in patch.steps for name in step.modules}
+    names = {name for patch in PATCHES.values() for step in patch.all_steps() for name in step.touches}
     names |= {"builtins", "math", "random", "importlib._bootstrap", "torch._C", "torch._C._dynamo.eval_frame"}
     found = {}
 

@@ -1,74 +1,10 @@
-"""One module for each kind of shared state. Each opens with the race it cures."""
+"""The patches, grouped by what they mend. Each module holds one patch and opens with the race that it cures.
 
-from . import (
-    block_mask,
-    compile_lock,
-    compile_once,
-    config,
-    cuda_capture,
-    cudagraph_steps,
-    cudagraph_streams,
-    cudagraph_trees,
-    device_guard,
-    export_module,
-    fullgraph,
-    fx_flag,
-    fx_patches,
-    graph_code,
-    imports,
-    inductor_autotuner,
-    lazy_backward,
-    limits,
-    mode_flags,
-    random_streams,
-    reset,
-    scoped_switches,
-    sdpa_kernel,
-    settings,
-    stance,
-    swapped_functions,
-    tracebacks,
-    tracing,
-    transformers_imports,
-    transformers_loading,
-    triton_autotuner,
-    warm_lookups,
-)
+Importing a module registers its patch. No patch depends on the order in which they are applied.
+`groundwork` has no patch of its own, only steps that several share.
+"""
 
-PATCHES = {
-    module.patch.name: module.patch
-    for module in (
-        imports,
-        compile_lock,
-        compile_once,
-        lazy_backward,
-        tracing,
-        fx_flag,
-        fx_patches,
-        graph_code,
-        block_mask,
-        warm_lookups,
-        fullgraph,
-        reset,
-        tracebacks,
-        device_guard,
-        random_streams,
-        settings,
-        config,
-        mode_flags,
-        scoped_switches,
-        stance,
-        sdpa_kernel,
-        swapped_functions,
-        export_module,
-        limits,
-        triton_autotuner,
-        inductor_autotuner,
-        cudagraph_trees,
-        cudagraph_steps,
-        cudagraph_streams,
-        cuda_capture,
-        transformers_imports,
-        transformers_loading,
-    )
-}
+from .._patch import PATCHES
+from . import cuda_graphs, dynamo, kernels, libraries, state, tracing
+
+__all__ = ["PATCHES", "cuda_graphs", "dynamo", "kernels", "libraries", "state", "tracing"]

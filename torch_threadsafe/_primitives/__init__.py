@@ -1,5 +1,17 @@
-"""The few mechanisms that the patches are made of.
+"""What the patches are made of. Nothing here touches a private name of torch's; the steps do that.
+
+The three cures:
+    scope, per_thread   A value belongs to a block of work, or to a thread, instead of to the process.
+    swap                A function is replaced for one block of work, and the others still get the original.
+    lock                Everything that traces or compiles takes turns on Dynamo's lock.
+
+How they are put into torch:
+    edits, rewrite      Changes to attributes and to functions' code, which can be undone.
+    module_globals      Puts a scoped or per-thread value in the place of a module's global.
+
+What they stand on:
+    forks, threads      Locks that survive a fork, and which other threads exist.
 
 Lock order, outermost first: a mask build or a kernel tuning, the compile lock, CUDA graph recording,
-Python's import locks, the registry's lock, then leaf locks under which nothing else is taken.
+Python's import locks, the registry's lock, the lock on scopes, then leaf locks under which nothing is taken.
 """

@@ -1,6 +1,8 @@
 """The record of what has been changed, and so of how to change it back."""
 
+import copy
 import inspect
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,31 @@ Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 """wrapt's `wrapper(wrapped, instance, args, kwargs)`."""
 
 _ABSENT = object()
+
+
+class _PassesForAFunction:
+    """wrapt's proxies refuse to be copied or pickled, which functions and methods allow."""
+
+    def __reduce_ex__(self: Any, protocol: object) -> Any:
+        if (instance := getattr(self, "_self_instance", None)) is not None:
+            return getattr, (instance, self.__name__)
+        return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        if (instance := getattr(self, "_self_instance", None)) is not None:
+            return getattr(copy.deepcopy(instance, memo), self.__name__)
+        return self
+
+
+class _BoundWrapped(_PassesForAFunction, wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    pass
+
+
+class _Wrapped(_PassesForAFunction, wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __bound_function_wrapper__ = _BoundWrapped
 
 
 class Edits:
@@ -45,7 +72,7 @@ class Edits:
 
     def wrap(self, target: object, name: str, wrapper: Wrapper) -> None:
         """Wrap a function or method that callers look up afresh and that Dynamo does not trace."""
-        handle = wrapt.wrap_function_wrapper(target, name, wrapper)
+        handle = wrapt.wrap_object(target, name, _Wrapped, (wrapper,))
         self.on_undo(lambda: wrapt.unwrap_object(target, name, handle, missing_ok=True))
 
     def mark(self) -> int:

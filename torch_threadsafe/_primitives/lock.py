@@ -36,11 +36,12 @@ class _Turn(threading.local):
 class CompileLock(ForkSafeLock):
     """Its holder never waits for a thread that may be waiting for it.
 
-    Two such waits are built into torch and Python. A backward pass run while tracing waits for autograd's
-    device thread, which may want the lock for another thread's backward graph; so the holder runs its
-    backward passes itself. And the holder may import a module that another thread is importing, and that
-    compiles something at import; then that thread borrows the lock. The holder cannot move until the import
-    is over, so this is as if it had run the import itself.
+    torch and Python have two such waits built in:
+
+    - A trace can run a backward pass, which waits for autograd's device thread. That thread may be waiting
+      for this lock, to compile another thread's backward graph. So the holder runs its passes itself.
+    - The holder can wait for a module that another thread is importing, and that compiles something as it is
+      imported. The importer then borrows the lock. That is safe because the holder cannot move meanwhile.
     """
 
     def __init__(self) -> None:
@@ -50,7 +51,7 @@ class CompileLock(ForkSafeLock):
         self._holder_reported = False
 
     def share_with(self, convert_frame: ModuleType) -> None:
-        """Become one with Dynamo's lock, keeping whichever of the two may be in use."""
+        """Use the same RLock as Dynamo: Dynamo's, unless ours is held or Dynamo is just loading."""
         if self._holder is None and not getattr(convert_frame.__spec__, "_initializing", False):
             self.inner = convert_frame.compile_lock
         else:
@@ -69,11 +70,11 @@ class CompileLock(ForkSafeLock):
         try:
             if not (self.inner.acquire(False) or (blocking and self._wait(timeout))):
                 return False
-            turn.multithreading = torch._C._is_multithreading_enabled()
+            turn.multithreading = torch.autograd.is_multithreading_enabled()
             if not turn.borrowed:
                 self._holder, self._holder_reported = threading.get_ident(), False
             turn.depth = 1
-            torch._C._set_multithreading_enabled(False)
+            torch.autograd.set_multithreading_enabled(False)
         except BaseException:  # Ctrl-C
             if self.held():
                 self._end_turn()
@@ -94,7 +95,7 @@ class CompileLock(ForkSafeLock):
         turn.depth, turn.borrowed = 0, False
         try:
             if entered:
-                torch._C._set_multithreading_enabled(turn.multithreading)
+                torch.autograd.set_multithreading_enabled(turn.multithreading)
         finally:
             if not borrowed:
                 self._holder = None

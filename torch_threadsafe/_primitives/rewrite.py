@@ -19,13 +19,13 @@ import inspect
 import linecache
 import re
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sized
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import wrapt
-from torch._C._dynamo import eval_frame as c_eval_frame
 
 from .._patch import Unrecognised
 from .edits import Edits
@@ -45,6 +45,9 @@ _redirected: weakref.WeakKeyDictionary[FunctionType, tuple[CodeType, dict[str, s
 _redirected = weakref.WeakKeyDictionary()
 # For each function wrapped in place: the copy that has its body now.
 _bodies: weakref.WeakKeyDictionary[FunctionType, FunctionType] = weakref.WeakKeyDictionary()
+# The code that such functions were given, which only calls the wrapper.
+_forwarders: weakref.WeakSet[CodeType] = weakref.WeakSet()
+_OUR_MODULES = ("torch_threadsafe._patches.", "torch_threadsafe._primitives.")
 
 
 def redirect(edits: Edits, function: Any, targets: Mapping[str, object]) -> None:
@@ -101,15 +104,18 @@ def wrap_in_place(edits: Edits, function: Any, wrapper: Callable[..., Any]) -> N
     assert isinstance(definition, ast.FunctionDef)
     _set_code(edits, function, _compile(definition, code))
     _bodies[function] = original
+    _forwarders.add(function.__code__)
     edits.on_undo(lambda: _bodies.pop(function))
     if function in _redirected:
         _redirected[original] = _redirected[function]
+    if {"warnings", "warn"} <= set(code.co_names):
+        keep_warning_location(edits, original)
 
 
 def _body(function: Any) -> FunctionType:
     """The Python function that does the work, under wrapt's proxies and our own wrapping."""
-    while isinstance(function, wrapt.BaseObjectProxy):
-        function = function.__wrapped__
+    while isinstance(function, wrapt.BaseObjectProxy | MethodType):
+        function = function.__func__ if type(function) is MethodType else function.__wrapped__
     if not isinstance(function, FunctionType):
         raise Unrecognised(f"{function!r} is not a Python function")
     return _body(_bodies[function]) if function in _bodies else function
@@ -119,7 +125,7 @@ def uses(function: Any, name: str) -> bool:
     """Whether `function`, as its author wrote it, mentions the global or attribute `name`."""
     function = _body(function)
     code = _redirected[function][0] if function in _redirected else function.__code__
-    return any(name in inner.co_names for inner in _code_tree(code))
+    return any(name in inner.co_names for inner in code_tree(code))
 
 
 def functions_of(module: ModuleType, containers: bool = False) -> list[FunctionType]:
@@ -148,25 +154,26 @@ def functions_of(module: ModuleType, containers: bool = False) -> list[FunctionT
     return list(found)
 
 
-def hide_from_dynamo(*prefixes: str) -> None:
-    """Keep Dynamo from compiling our own frames when they run inside a compiled call.
-
-    What they call is still compiled, and Dynamo can still trace through them.
-    """
-    actions = c_eval_frame._FrameAction
-    skip = c_eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
-    for name, module in list(sys.modules.items()):
-        if name.startswith(prefixes):
-            for function in functions_of(module, containers=True):
-                for code in _code_tree(function.__code__):
-                    c_eval_frame.set_code_exec_strategy(code, skip)
+def keep_warning_location(edits: Edits, function: Any) -> None:
+    """For a function that is called through our wrappers: its warnings still name the line that they did."""
+    redirect(edits, function, {"warnings.warn": _warn_past_wrappers})
 
 
-def _code_tree(code: CodeType) -> Iterator[CodeType]:
+def _warn_past_wrappers(message: Any, category: Any = None, stacklevel: int = 1) -> None:
+    frame, level = sys._getframe(1), 2
+    while stacklevel > 1 and frame.f_back is not None:
+        frame, level = frame.f_back, level + 1
+        ours = frame.f_globals.get("__name__", "").startswith(_OUR_MODULES) or frame.f_code in _forwarders
+        stacklevel -= not ours
+    warnings.warn(message, category, level)
+
+
+def code_tree(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of the functions defined in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _code_tree(constant)
+            yield from code_tree(constant)
 
 
 def _bind(function: FunctionType, label: str, value: object) -> str:
@@ -224,7 +231,7 @@ def _compile(definition: ast.FunctionDef, like: CodeType) -> CodeType:
     (enclosing.body[-1] if in_class else enclosing).body.append(definition)
     flags = like.co_flags & __future__.annotations.compiler_flag
     compiled = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
-    code = next(code for code in _code_tree(compiled) if code.co_name == definition.name)
+    code = next(code for code in code_tree(compiled) if code.co_name == definition.name)
     if code.co_freevars != like.co_freevars:
         raise Unrecognised(f"{like.co_qualname} closes over {like.co_freevars}, not {code.co_freevars}")
     return code.replace(co_qualname=like.co_qualname, co_flags=like.co_flags)

@@ -1,23 +1,22 @@
-"""Owner dispatch: while a thread has swapped a function, the other threads still get the original.
+"""Replaces a function for one block of work, while everybody else still gets the original.
 
-The dispatcher is in place only as long as some thread has a swap, so it costs nothing otherwise.
+The attribute holds a dispatcher, which looks up a scoped value at each call. It is in place only while some
+block has replaced the function, so it costs nothing otherwise.
 """
 
 import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from threading import get_ident
 from typing import Any
 
 import torch
 
-from .forks import ForkSafeLock, after_fork
+from . import scope
 from .lock import compile_lock
 from .rewrite import Attribute
 
-_lock = ForkSafeLock()  # protects _swaps; a leaf
-_swaps: dict[tuple[int, str], "_Swap"] = {}
+_swaps: dict[tuple[int, str], "_Swap"] = {}  # protected by the lock on scopes
 
 
 class _Swap:
@@ -27,26 +26,25 @@ class _Swap:
         self.target, self.name = target, name
         self.inherited = name not in vars(target)
         self.original = inspect.getattr_static(target, name)
-        self.as_read = getattr(target, name)
-        self.by_thread: dict[int, Any] = {}
+        self.as_read = getattr(target, name)  # differs for a static or class method
+        self.function = scope.Scoped(self.original, self._take_out_if_unused)
         self.for_dynamo = self.original
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        function = self.by_thread.get(get_ident(), self.original)
-        return function.__get__(instance, owner) if hasattr(function, "__get__") else function
-
-    def put_in(self) -> None:
         @functools.wraps(self.original)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():  # it cannot trace get_ident()
+            if torch.compiler.is_dynamo_compiling():  # it cannot trace the look-up
                 return self.for_dynamo(*args, **kwargs)
-            return self.by_thread.get(get_ident(), self.original)(*args, **kwargs)
+            return self.function.get()(*args, **kwargs)
 
-        setattr(self.target, self.name, self if isinstance(self.target, type) else dispatch)
-        _swaps[id(self.target), self.name] = self
+        setattr(target, name, self if isinstance(target, type) else dispatch)
+        _swaps[id(target), name] = self
 
-    def take_out_if_unused(self) -> None:
-        if self.by_thread:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        function = self.function.get()
+        return function.__get__(instance, owner) if hasattr(function, "__get__") else function
+
+    def _take_out_if_unused(self) -> None:
+        if self.function.blocks:
             return
         del _swaps[id(self.target), self.name]
         if self.inherited:
@@ -56,38 +54,37 @@ class _Swap:
 
 
 def own_getattr(target: Any, name: str) -> Any:
-    """`getattr`, seeing through a dispatcher to what this thread would call."""
-    with _lock:
-        swap = _swaps.get((id(target), name))
-        if swap is not None:
-            return swap.by_thread.get(get_ident(), swap.as_read)
+    """`getattr`, seeing through a dispatcher to what the caller would call."""
+    with scope.lock:
+        if (swap := _swaps.get((id(target), name))) is not None:
+            function = swap.function.get()
+            return swap.as_read if function is swap.original else function
     return getattr(target, name)
 
 
 def own_setattr(target: Any, name: str, value: Any) -> None:
-    """`setattr` for this thread alone. Setting the original again ends the swap."""
-    with _lock:
-        swap = _swaps.get((id(target), name))
-        if swap is None:
-            swap = _Swap(target, name)
-            swap.put_in()
-        if value is swap.original or value is swap.as_read:
-            swap.by_thread.pop(get_ident(), None)
-        else:
-            swap.by_thread[get_ident()] = value
+    """`setattr` for the caller and the work that it hands out, until it sets the earlier value again."""
+    with scope.lock:
+        swap = _swaps.get((id(target), name)) or _Swap(target, name)
+        swap.function.swap(swap.original if value is swap.as_read else value)
         if compile_lock.held():  # then no other thread can be tracing
-            swap.for_dynamo = swap.by_thread.get(get_ident(), swap.original)
-        swap.take_out_if_unused()
+            swap.for_dynamo = swap.function.get()
+
+
+def own_restore(target: Any, name: str, value: Any) -> None:
+    """`own_setattr` for the end of a replacement, which may have begun before install()."""
+    with scope.lock:
+        (own_setattr if (id(target), name) in _swaps else setattr)(target, name, value)
 
 
 @contextmanager
 def swapped(target: Any, name: str, value: Any) -> Iterator[None]:
     previous = own_getattr(target, name)
+    own_setattr(target, name, value)
     try:
-        own_setattr(target, name, value)
         yield
     finally:
-        own_setattr(target, name, previous)
+        own_restore(target, name, previous)
 
 
 class _Own:
@@ -104,15 +101,6 @@ class _Own:
 
 
 def own(target: Any, name: str) -> Attribute:
-    """For `redirect`: turns assignments to `target.name` into swaps for the assigning thread."""
+    """For `redirect`: turns reading and assigning `target.name` into `own_getattr` and `own_setattr`."""
     getattr(target, name)
     return Attribute(_Own(target, name), "value")
-
-
-def _drop_swaps_of_lost_threads() -> None:
-    for swap in list(_swaps.values()):
-        swap.by_thread = {thread: f for thread, f in swap.by_thread.items() if thread == get_ident()}
-        swap.take_out_if_unused()
-
-
-after_fork(_drop_swaps_of_lost_threads)

@@ -7,9 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import TypeVar
-
-import torch
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
@@ -34,8 +32,14 @@ def is_foreign(thread: threading.Thread) -> bool:
     return isinstance(thread, threading._DummyThread)
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def is_process_wide(exchange: Callable[[_T], _T], unusual: _T, usual: _T) -> bool:
+    """Whether a value in torch's C code, which `exchange` sets and returns, is seen by other threads."""
+    before, seen = exchange(unusual), []
+    probe = threading.Thread(target=lambda: seen.append(exchange(usual)))
+    probe.start()
+    probe.join()
+    exchange(before)
+    return seen == [unusual]
 
 
 def current_frames() -> dict[int, FrameType]:
@@ -50,15 +54,16 @@ def _without_collection(look: Callable[[], _T]) -> _T:
     """
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return look()
-    # No bytecode runs between the three calls, so no other thread finds the collector switched off.
-    # The frames include this one, so a name for them here would make a cycle.
+    # map() makes the three calls without running bytecode, so no other thread finds the collector off.
+    # The result is not given a name: it includes this frame, which would then refer to itself.
     return list(map(operator.call, (gc.disable, look, gc.enable)))[1]  # type: ignore[return-value]
 
 
 def other_threads() -> set[int]:
     """The ids of the other threads that are in Python code now and may run the program's own."""
     housekeepers = {thread.ident for thread in threading.enumerate() if _keeps_house(thread)}
-    # The frames go before any bytecode runs. A tree of CUDA graphs fails if a tensor outlives its function.
+    # This is `set(sys._current_frames())` without bytecode in between, so that no thread runs while we hold
+    # its frame. That would keep its tensors alive too long, which makes a CUDA graph recording fail.
     running = _without_collection(map(set, iter(sys._current_frames, None)).__next__)
     return running - housekeepers - {threading.get_ident()}
 
@@ -68,7 +73,8 @@ def _keeps_house(thread: threading.Thread) -> bool:
     if str(getattr(entry, "__module__", "")).startswith(_HOUSEKEEPERS):
         return True
     compiler = getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None)
-    return bool(compiler and compiler.pool.cache_info().currsize and thread in compiler.pool()._threads)
+    pool: Any = getattr(compiler, "pool", None)  # a cached function, so calling it must not be the first call
+    return bool(hasattr(pool, "cache_info") and pool.cache_info().currsize and thread in pool()._threads)
 
 
 def _processor_time(thread: threading.Thread) -> int | None:
@@ -85,7 +91,8 @@ def _processor_time(thread: threading.Thread) -> int | None:
 class Activity:
     """Tells whether another thread of the program may have run since this object was made.
 
-    It errs towards yes. Threads that start later need no watching: whoever started them has run.
+    It compares each thread's processor time, and says yes where that cannot be read. A thread that starts
+    later is not watched, because the thread that starts it will itself be seen to have run.
     """
 
     def __init__(self) -> None:

@@ -1,0 +1,18 @@
+"""Steps that connect the primitives to Python and to torch. A patch lists the groups that it uses."""
+
+from . import dynamo_support, handover
+
+OUR_FRAMES = (dynamo_support.skip_our_frames,)
+"""For code of ours that can run inside a compiled call."""
+
+LOCK = (*OUR_FRAMES, dynamo_support.share_lock)
+"""For the compile lock."""
+
+PER_THREAD = (*OUR_FRAMES, handover.autograd)
+"""For per-thread values."""
+
+SCOPES = (*PER_THREAD, handover.threads, handover.executors, handover.thread_pools)
+"""For scoped values and swapped functions."""
+
+MODULE_GLOBALS = (dynamo_support.accept_imported_modules, dynamo_support.accept_sourceless_modules)
+"""For either kind of value in the place of a module's global."""

@@ -1,0 +1,61 @@
+"""What Dynamo has to know about the primitives."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from ..._patch import step
+from ..._primitives.edits import Edits
+from ..._primitives.lock import compile_lock
+from ..._primitives.module_globals import PerThreadModule
+from ..._primitives.rewrite import code_tree, functions_of
+
+C_EVAL_FRAME = "torch._C._dynamo.eval_frame"
+STRATEGIES = f"{C_EVAL_FRAME}: _FrameAction _FrameExecStrategy set_code_exec_strategy"
+
+_hidden: set[str] = set()
+
+
+@step("groundwork", "torch._dynamo.convert_frame: compile_lock")
+def share_lock(edits: Edits, convert_frame: ModuleType) -> None:
+    """Not undone: a thread may hold the lock, and torch cannot tell it from its own."""
+    compile_lock.share_with(convert_frame)
+
+
+@step("groundwork", STRATEGIES, "torch._dynamo.eval_frame")
+def skip_our_frames(edits: Edits, c_eval_frame: ModuleType) -> None:
+    """Keep Dynamo from compiling our own functions when they run inside a compiled call.
+
+    What they call is still compiled, and Dynamo can still trace through them.
+    """
+    actions = c_eval_frame._FrameAction
+    skip = c_eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch_threadsafe._") and "._check" not in name and name not in _hidden:
+            _hidden.add(name)
+            for function in functions_of(module, containers=True):
+                for code in code_tree(function.__code__):
+                    c_eval_frame.set_code_exec_strategy(code, skip)
+
+
+# Dynamo knows a module by its exact type in two places, and would break the graph at one that has our class.
+
+
+@step("groundwork", "torch._dynamo.symbolic_convert: istype")
+def accept_imported_modules(edits: Edits, symbolic_convert: ModuleType) -> None:
+    istype = symbolic_convert.istype
+
+    def istype_or_ours(value: object, allowed: Any) -> Any:
+        return istype(sys if issubclass(type(value), PerThreadModule) else value, allowed)
+
+    edits.replace(symbolic_convert, "istype", istype_or_ours)
+
+
+@step("groundwork", "torch._dynamo.variables.builder: SourcelessBuilder.create PythonModuleVariable")
+def accept_sourceless_modules(edits: Edits, builder: ModuleType) -> None:
+    def create(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args and issubclass(type(args[-1]), PerThreadModule):
+            return builder.PythonModuleVariable(args[-1])
+        return wrapped(*args, **kwargs)
+
+    edits.wrap(builder.SourcelessBuilder, "create", create)

@@ -1,0 +1,3 @@
+"""The autotuners of Triton and Inductor."""
+
+from . import inductor_autotuner, triton_autotuner

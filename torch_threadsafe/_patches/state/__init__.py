@@ -1,0 +1,12 @@
+"""Process-wide options, switches and generators."""
+
+from . import (
+    compiler_options,
+    global_settings,
+    incurable_races,
+    mode_flags,
+    random_streams,
+    scoped_switches,
+    sdpa_kernel,
+    stance,
+)

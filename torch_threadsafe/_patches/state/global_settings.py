@@ -1,0 +1,62 @@
+"""A compile saves the default dtype, determinism and matmul precision, and puts them back afterwards.
+
+A setting that another thread chose meanwhile is lost, or the compile, which saw both values, fails with
+"Global state changed while dynamo tracing". A graph is traced for one set of values, so here a change
+waits for the compile in progress. Setting a value that already holds does not wait.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..._patch import Patch
+from ..._primitives.edits import Edits
+from ..._primitives.lock import compile_lock, under_compile_lock
+from ..._primitives.rewrite import wrap_in_place
+from ..groundwork import LOCK
+
+patch = Patch(
+    "settings", "a compile does not revert a process-wide setting made by another thread", uses=LOCK
+)
+
+_ALREADY_HOLDS: dict[str, Callable[..., bool]] = {
+    "set_default_dtype": lambda d: d is torch.get_default_dtype(),
+    "set_default_tensor_type": lambda t: False,
+    "set_deterministic_debug_mode": lambda debug_mode: debug_mode == torch.get_deterministic_debug_mode(),
+    "set_float32_matmul_precision": lambda precision: precision == torch.get_float32_matmul_precision(),
+    "use_deterministic_algorithms": lambda mode, warn_only: (
+        mode is torch.are_deterministic_algorithms_enabled()
+        and warn_only is torch.is_deterministic_algorithms_warn_only_enabled()
+    ),
+}
+
+
+def _wait_in(name: str, already_holds: Callable[..., bool]) -> None:
+    @patch.step(f"torch: {name}", name=name)
+    def apply(edits: Edits, root: ModuleType) -> None:
+        wrap_in_place(edits, getattr(root, name), _between_compiles(already_holds))
+
+
+for _name, _already_holds in _ALREADY_HOLDS.items():
+    _wait_in(_name, _already_holds)
+
+
+@patch.step("torch.backends.cuda: cuBLASModule.__setattr__")
+def _matmul_flags(edits: Edits, cuda_backend: ModuleType) -> None:
+    edits.wrap(cuda_backend.cuBLASModule, "__setattr__", under_compile_lock)
+
+
+def _between_compiles(already_holds: Callable[..., bool]) -> Callable[..., None]:
+    def change(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        try:
+            harmless = already_holds(*args, **kwargs)
+        except (RuntimeError, TypeError):  # a value that cannot be read, or arguments that are new to us
+            harmless = False
+        if harmless:
+            return original(*args, **kwargs)
+        with compile_lock:
+            return original(*args, **kwargs)
+
+    return change
