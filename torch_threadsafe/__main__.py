@@ -24,6 +24,8 @@ def main(argv: list[str] | None = None) -> int:
     run.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
     status = commands.add_parser("status", help="print versions and the state of every patch")
     status.add_argument("--json", action="store_true", help="as one JSON object")
+    status.add_argument("--steps", action="store_true", help="also each step, and what it touches")
+    status.add_argument("--strict", action="store_true", help="exit with 1 if a patch is unsupported")
     commands.add_parser("check", help="provoke the main races, without and with the patches")
     args = parser.parse_args(argv)
 
@@ -44,8 +46,8 @@ def main(argv: list[str] | None = None) -> int:
     if args.command == "status":
         from ._report import print_report
 
-        print_report(as_json=args.json)
-        return 0
+        recognised = print_report(as_json=args.json, with_steps=args.steps)
+        return int(args.strict and not recognised)
     from ._check.table import check
 
     return check()

@@ -131,7 +131,9 @@ def _left_out(only: Iterable[str] | str | None, skip: Iterable[str] | str | None
 def _names(given: Iterable[str] | str, where: str, known: Iterable[str]) -> set[str]:
     names = {name.strip() for name in given.split(",")} - {""} if isinstance(given, str) else set(given)
     if unknown := sorted(map(repr, names.difference(known))):
-        raise ValueError(f"unknown patch {', '.join(unknown)} in {where}; known: {', '.join(PATCHES)}")
+        raise ValueError(
+            f"unknown patch {', '.join(unknown)} in {where}; known: {', '.join(sorted(PATCHES))}"
+        )
     return names
 
 

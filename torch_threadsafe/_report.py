@@ -5,10 +5,12 @@ import importlib
 import importlib.metadata
 import json
 import platform
+import warnings
+from collections.abc import Iterable
 
 import torch
 
-from . import __version__, status
+from . import PatchStatus, State, ThreadSafetyWarning, __version__, status
 from ._patches import PATCHES
 
 
@@ -42,18 +44,28 @@ def import_patched_modules() -> dict[str, str]:
     return failures
 
 
-def print_report(as_json: bool) -> None:
-    failures, patches = import_patched_modules(), status().values()
+def print_report(as_json: bool, with_steps: bool) -> bool:
+    """Returns whether every step recognises this torch."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ThreadSafetyWarning)  # the report says the same
+        failures, patches = import_patched_modules(), status().values()
     if as_json:
         rows = [dataclasses.asdict(patch) for patch in patches]
         print(json.dumps({"versions": versions(), "patches": rows, "not_importable": failures}, indent=2))
-        return
+    else:
+        _print_table(patches, with_steps)
+        for name, failure in failures.items():
+            print(f"not importable: {name} ({failure})")
+    return all(patch.state is not State.UNSUPPORTED for patch in patches)
+
+
+def _print_table(patches: Iterable[PatchStatus], with_steps: bool) -> None:
     width = max(map(len, PATCHES)) + 2
     for name, version in versions().items():
         print(f"{name:{width}}{version or 'none'}")
     print()
     for patch in patches:
         print(f"{patch.name:{width}}{patch.state:13}{patch.reason}")
-    for name, failure in failures.items():
-        print(f"\nnot importable: {name} ({failure})", end="")
+        for step in patch.steps if with_steps else ():
+            print(f"  {step.name}: {step.state}, {step.reason}", *step.targets, sep="\n      ")
     print()

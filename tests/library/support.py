@@ -1,15 +1,26 @@
 """Every library test runs in a process of its own, through one of these decorators."""
 
+import functools
 import importlib.util
 import os
+import pkgutil
 import re
 import threading
+import time
+from collections.abc import Callable
+from types import FunctionType
+from typing import NamedTuple
 
 import pytest
 import torch
 
-from torch_threadsafe._check.harness import TIMEOUT, Worker
+from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker, race
 from torch_threadsafe._check.isolation import run_isolated
+from torch_threadsafe._patches import PATCHES
+from torch_threadsafe._primitives.lock import CompileLock
+from torch_threadsafe._primitives.threads import current_frames
+from torch_threadsafe._registry import STEPS
+from torch_threadsafe._targets import expects_its_targets
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the children: an OpenMP pool does not survive a fork
 
@@ -17,59 +28,142 @@ TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
-def _run(scenario, skip, fresh, seconds):
-    preload = None if fresh else "tests.library.preload"
-    return run_isolated(scenario.__module__, scenario.__name__, skip=skip, preload=preload, seconds=seconds)
+class Scenario(NamedTuple):
+    """A test's function, and how to run it."""
+
+    function: Callable
+    args: tuple = ()
+    installed: bool = True
+    fresh: bool = False  # in a new interpreter, rather than a fork of one that has compiled
+    seconds: float = 150
+
+    def run(self, skip=()):
+        preload = None if self.fresh else "tests.library.preload"
+        where, options = (self.function.__module__, self.function.__name__), {"seconds": self.seconds}
+        return run_isolated(
+            *where, *self.args, installed=self.installed, skip=skip, preload=preload, **options
+        )
+
+    def must_pass(self):
+        outcome = self.run()
+        assert not outcome.problem, outcome.problem
+        return outcome
 
 
-def _as_test(test, scenario):
-    test.scenario, test.__doc__ = scenario, scenario.__doc__
+class Cure(NamedTuple):
+    """The claim that a scenario shows `symptom` without any one of `steps`."""
+
+    scenario: Scenario
+    steps: list
+    symptom: str
+    where: bool  # whether this torch has the race, for a step that it needs for other races
+
+    def must_fail_without(self, steps):
+        problem = self.scenario.run(steps).problem
+        assert problem, f"passes without {steps}"
+        assert re.search(self.symptom, problem.partition("\nTraceback")[0]), problem
+
+    def check(self):
+        """To save time this leaves out all the steps together. scripts/leave_out_steps.py takes each alone."""
+        applied = self.scenario.must_pass().applied
+        if self.where and applied.intersection(self.steps):
+            self.must_fail_without(self.steps)
+
+
+def _as_test(test, function, cures=()):
+    test.scenario, test.cures, test.__doc__ = function, cures, function.__doc__
     return test
 
 
-def isolated(*, installed=True, fresh=False, seconds=150):
-    """The function must pass after install(), or on stock torch. `fresh` gives it a new interpreter."""
+def isolated(**options):
+    """The function must pass after install(), or on stock torch if `installed` is false."""
 
-    def decorate(scenario):
+    def decorate(function):
         def test():
-            problem = _run(scenario, () if installed else None, fresh, seconds).problem
-            assert not problem, problem
+            Scenario(function, **options).must_pass()
 
-        return _as_test(test, scenario)
+        return _as_test(test, function)
 
     return decorate
 
 
-def as_on_stock(scenario):
-    """The function must pass both on stock torch and after install()."""
+def as_on_stock(function=None, *, needs="", symptom="Error"):
+    """The function must pass both on stock torch and after install(), and fail without the steps it `needs`."""
+    if function is None:
+        return functools.partial(as_on_stock, needs=needs, symptom=symptom)
+    cure = Cure(Scenario(function), needs.split(), symptom, True)
 
-    @pytest.mark.parametrize("skip", [None, ()], ids=["stock", "installed"])
-    def test(skip):
-        problem = _run(scenario, skip, fresh=False, seconds=150).problem
-        assert not problem, problem
+    @pytest.mark.parametrize("installed", [False, True], ids=["stock", "installed"])
+    def test(installed):
+        cure.check() if installed else Scenario(function, installed=False).must_pass()
 
-    return _as_test(test, scenario)
+    return _as_test(test, function, [cure])
 
 
-def cured_by(patch, symptom, *, where=True, fresh=False, seconds=150):
-    """The function must pass after install(), and fail with `symptom` when only `patch` is left out.
+def _steps(names):
+    """A patch's name stands for all of its own steps."""
+    return [s for n in names.split() for s in ([x.name for x in PATCHES[n].steps] if n in PATCHES else [n])]
 
-    `where` says whether this torch has the race, for a patch that it needs for other races.
-    """
 
-    def decorate(scenario):
+def cured_by(steps, symptom, *, where=True, **options):
+    """The function must pass after install(), and fail with `symptom` when only `steps` are left out."""
+
+    def decorate(function):
+        cure = Cure(Scenario(function, **options), _steps(steps), symptom, where)
+
         def test():
-            cured = _run(scenario, (), fresh, seconds)
-            assert not cured.problem, cured.problem
-            if where and patch not in cured.not_needed:
-                problem = _run(scenario, [patch], fresh, seconds).problem
-                assert problem, f"passes without {patch}"
-                assert re.search(symptom, problem.partition("\nTraceback")[0]), problem
+            cure.check()
 
-        test.patch = patch
-        return _as_test(test, scenario)
+        return _as_test(test, function, [cure])
 
     return decorate
+
+
+def each_cured_by(steps, symptom, **options):
+    """One test for each of `steps`, which is passed to the function. Skips those that this torch lacks."""
+
+    def decorate(function):
+        cures = {step: Cure(Scenario(function, (step,), **options), [step], symptom, True) for step in steps}
+
+        @pytest.mark.parametrize("step", cures)
+        def test(step):
+            if not expects_its_targets(STEPS[step]):
+                pytest.skip("this torch has no such code")
+            cures[step].check()
+
+        return _as_test(test, function, list(cures.values()))
+
+    return decorate
+
+
+def all_cures():
+    """Every claim of the tests that run without a GPU, each with its test."""
+    modules = [m.name for m in pkgutil.iter_modules([os.path.dirname(__file__)])]
+    names = [name for name in modules if name.startswith("test_") and "gpu" not in name]
+    tests = [t for name in names for t in vars(importlib.import_module(f"{__package__}.{name}")).values()]
+    return [
+        (test, cure) for test in tests if type(test) is FunctionType for cure in getattr(test, "cures", ())
+    ]
+
+
+def inside(context, gate):
+    def block():
+        with context():
+            gate()
+
+    return block
+
+
+def overlap(context, other_context=None):
+    """Two threads enter a block, and leave it in the order in which they entered."""
+    gates = Gate(), Gate()
+    race(inside(context, gates[0]), gates[0], inside(other_context or context, gates[1]), gates[1])
+
+
+def beside(context, function):
+    """The result of `function` while another thread is in a block."""
+    gate = Gate()
+    return race(inside(context, gate), gate, function)[1]
 
 
 def together(function, count):
@@ -82,6 +176,18 @@ def together(function, count):
 
     workers = [Worker(lambda index=index: run(index)) for index in range(count)]
     return [worker.result(5 * TIMEOUT) for worker in workers]
+
+
+def waits_for_the_compile_lock(worker):
+    """Whether `worker` comes to wait for the lock, rather than to its end."""
+    deadline = time.monotonic() + TIMEOUT
+    while worker.is_alive():
+        frame = current_frames().get(worker.ident)
+        if frame is not None and frame.f_code is CompileLock._wait.__code__:
+            return True
+        assert time.monotonic() < deadline, "the thread neither waits nor ends"
+        worker.join(0.01)
+    return False
 
 
 def on_autograd_thread(function):

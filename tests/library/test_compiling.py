@@ -22,12 +22,12 @@ from torch_threadsafe._check import races
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._check.races import Backend, compile_held_in_backend, with_graph_break
 
-from .support import TORCH, as_on_stock, cured_by, isolated
+from .support import TORCH, as_on_stock, cured_by, isolated, waits_for_the_compile_lock
 
 X = torch.ones(3)
 
 
-@cured_by("compile_lock", "would wait for autograd")
+@cured_by("compile_lock groundwork.share_lock", "would wait for autograd")
 def test_holder_runs_its_own_backward_passes():
     seen = []
     torch.compile(
@@ -62,7 +62,7 @@ def test_module_that_compiles_at_import_beside_compile_that_imports_it():
     assert torch.equal(compiler.result(), X * 3)
 
 
-@cured_by("compile_once", r"compiled \d+ times")
+@cured_by("compile_once cache_miss.intercept", r"compiled \d+ times")
 def test_cold_start():
     races.cold_start()
     stats = torch_threadsafe.stats()
@@ -107,6 +107,12 @@ def test_waiter_does_not_take_another_backends_graph_or_another_shapes():
     gate.open()
     assert [worker.result()[0] for worker in (first, *waiters)] == [3, 4, 3]
     assert (own.compiles, other.compiles) == (2, 1)
+
+
+@cured_by("placeholders.hide_from_regions placeholders.hide_from_linked_lists", "compiled|eagerly|Error")
+def test_duplicates_that_were_avoided_do_not_count_against_the_recompile_limit():
+    torch._dynamo.config.accumulated_recompile_limit = 3
+    races.cold_start()
 
 
 @cured_by("lazy_backward", "compiled 2 times")
@@ -203,7 +209,7 @@ def test_fullgraph_still_keeps_dynamo_off_what_compiled_code_calls():
     assert (backend.compiles, len(doubled)) == (1, 1), (backend.compiles, doubled)
 
 
-@cured_by("reset", "changed size")
+@cured_by("reset.backends", "changed size")
 def test_torch_compile_called_during_a_reset():
     gate, backend = Gate(), Backend()
     backend.reset = gate
@@ -212,7 +218,7 @@ def test_torch_compile_called_during_a_reset():
     assert compiled(X)[0] == 3
 
 
-@cured_by("reset", "died|Error", where=TORCH < (2, 16))
+@cured_by("reset.free_when_idle", "died|Error")
 def test_reset_while_a_thread_waits_to_recompile():
     ctypes.CDLL(None).mallopt(-6, 165)  # glibc overwrites freed memory, so that reading it shows
     gate, backend = Gate(), Backend()
@@ -252,7 +258,7 @@ def test_compile_after_the_compiling_thread_has_ended():
     assert torch.compile(lambda x: x * 3, backend="eager")(X).sum() == 9
 
 
-@isolated()
+@cured_by("fx_patches.spare_compiles", "had to wait")
 def test_warm_calls_do_not_wait_for_a_compile():
     """Among them those whose guards watch what a trace patches."""
 
@@ -268,8 +274,10 @@ def test_warm_calls_do_not_wait_for_a_compile():
     functions = [lambda x: layer(x), lambda x: fx_leaf(x), lambda x: plain(x * 2), with_graph_break]
     warm = [torch.compile(function, backend="eager") for function in functions]
     before = [function(X) for function in warm]
-    _, during = race(races.compile_held_in_trace(gate), gate, lambda: [function(X) for function in warm])
-    assert all(map(torch.equal, before, during))
+    gate.hold(races.compile_held_in_trace(gate))
+    caller = Worker(lambda: [function(X) for function in warm])
+    assert not waits_for_the_compile_lock(caller), "a warm call had to wait"
+    assert all(map(torch.equal, before, caller.result()))
 
 
 @torch.fx.wrap

@@ -2,7 +2,11 @@
 
 import contextlib
 import gc
+import importlib
 import os
+import sys
+import threading
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -17,7 +21,7 @@ from torch_threadsafe._patches.cuda_graphs import turns
 from torch_threadsafe._patches.cuda_graphs.capture import RandomOperators
 from torch_threadsafe._primitives.per_thread import has_company
 
-from .support import cured_by, isolated, on_autograd_thread
+from .support import TORCH, cured_by, isolated, on_autograd_thread
 
 X = torch.ones(3)
 
@@ -38,7 +42,7 @@ class Graph:
     pass
 
 
-@cured_by("cudagraph_trees", "another thread's graph")
+@cured_by("cudagraph_trees.own_graphs", "another thread's graph")
 def test_each_thread_records_its_own_graph_and_gives_it_back():
     gc.disable()
     function = graphed(Graph)
@@ -48,6 +52,57 @@ def test_each_thread_records_its_own_graph_and_gives_it_back():
     theirs = Worker(lambda: weakref.ref(function([X]))).result()
     assert theirs() is not mine, "it replayed another thread's graph"
     assert theirs() is None
+
+
+@cured_by("cudagraph_trees.own_plain_graphs", "another thread's graph", installed=False)
+def test_each_thread_records_its_own_graph_without_trees():
+    from torch._inductor import compile_fx
+
+    def cudagraphify_impl(model, inputs, static_input_idxs=()):
+        graph = Graph()
+        return lambda inputs: graph
+
+    compile_fx.cudagraphify_impl = cudagraphify_impl
+    torch_threadsafe.install()
+    importlib.import_module("torch._inductor.cudagraph_trees")
+    function = compile_fx.cudagraphify_impl(None, [X])
+    assert function([X]) is function([X])
+    assert Worker(lambda: function([X])).result() is not function([X]), "it replayed another thread's graph"
+
+
+@pytest.mark.skipif(TORCH >= (2, 16), reason="this torch finds the tree at run time")
+@cured_by("cudagraph_trees.backward_without_graph", "the compiling thread's", installed=False)
+def test_backward_without_a_graph_tells_its_callers_tree():
+    from torch._inductor import cudagraph_trees as trees
+    from torch._inductor.output_code import maybe_handle_backward_generation
+
+    def get_manager(device_index, create_if_none_exists=True):
+        owner = threading.get_ident()
+        return SimpleNamespace(set_to_running_backward=lambda: told.append(owner))
+
+    told, trees.get_manager = [], get_manager
+    torch_threadsafe.install()
+    graph = SimpleNamespace(current_callable=len, fx_kwargs={"is_backward": True})
+    maybe_handle_backward_generation(graph, SimpleNamespace(value=0))
+    caller = Worker(lambda: graph.current_callable([]))
+    caller.result()
+    assert told == [caller.ident], "it told the compiling thread's tree"
+
+
+@pytest.mark.skipif(TORCH > (2, 11), reason="this torch holds a reference to what it stashes")
+@cured_by("cudagraph_trees.importing_thread", "lost a reference|died", fresh=True)
+def test_thread_that_imported_the_trees_can_end():
+    def import_trees():
+        from torch._inductor.cudagraph_trees import local
+
+        return [getattr(local, "tree_manager_containers", {})] * 3
+
+    importer = Worker(import_trees)
+    held, deadline = importer.result(), time.monotonic() + 60
+    while os.path.exists(f"/proc/self/task/{importer.native_id}") and time.monotonic() < deadline:
+        time.sleep(0.01)
+    control = [{}] * 3
+    assert sys.getrefcount(held[0]) == sys.getrefcount(control[0]), "it lost a reference"
 
 
 @isolated()
@@ -79,7 +134,7 @@ def bare_tree():
     return tree
 
 
-@cured_by("cudagraph_streams", "share a stream")
+@cured_by("cudagraph_streams.own_stream", "share a stream")
 def test_trees_have_their_own_streams_and_hand_them_on_with_the_handle():
     first, second = bare_tree(), bare_tree()
     streams = [first.stream.cuda_stream, second.stream.cuda_stream]
@@ -96,7 +151,7 @@ def test_trees_have_their_own_streams_and_hand_them_on_with_the_handle():
     assert stream_of_a_thread_with(3) not in streams
 
 
-@isolated(installed=False)
+@cured_by("cudagraph_streams.hold_inputs cudagraph_streams.workspaces", "AssertionError", installed=False)
 def test_warm_up_in_company_holds_its_inputs_and_frees_no_workspace():
     from torch._inductor import cudagraph_trees as trees
 
@@ -142,7 +197,7 @@ def test_steps_are_counted_for_each_thread():
         assert on_autograd_thread(step) == step() != before
 
 
-@isolated()
+@cured_by("cudagraph_trees.own_tree", "AssertionError")
 def test_every_thread_has_a_tree_which_autograds_threads_share():
     from torch._inductor.cudagraph_trees import get_container
 
@@ -185,7 +240,7 @@ def test_call_that_has_changed_the_allocator_waits_for_its_turn():
     assert isinstance(call.result(), Graph)
 
 
-@cured_by("reset", "AssertionError")
+@cured_by("reset.recordings", "AssertionError")
 def test_reset_waits_for_a_recording():
     from torch._dynamo.callback import CallbackTrigger, callback_handler
 
@@ -199,11 +254,9 @@ def test_reset_waits_for_a_recording():
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
-@cured_by("cuda_capture", "during the capture")
+@cured_by("cuda_capture", "during the capture", installed=False)
 def test_synchronise_waits_for_a_capture():
     gate, events = Gate(), []
-    skipped = torch_threadsafe.status()["cuda_capture"].state == "skipped"
-    torch_threadsafe.uninstall()
     torch._C._cuda_synchronize = lambda: events.append("synchronise")
     torch.cuda.synchronize = lambda: None
     torch.cuda.current_device = lambda: 0
@@ -219,7 +272,7 @@ def test_synchronise_waits_for_a_capture():
         replay = capture_end
 
     torch.cuda.graphs.CUDAGraph, graph = Recorder, Recorder()
-    torch_threadsafe.install(skip=["cuda_capture"] * skipped)
+    torch_threadsafe.install()
 
     def record():
         graph.capture_begin()

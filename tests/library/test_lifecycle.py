@@ -5,7 +5,6 @@ import gc
 import importlib
 import logging
 import os
-import pkgutil
 import sys
 import threading
 import warnings
@@ -17,10 +16,8 @@ import torch
 
 import torch_threadsafe
 from torch_threadsafe import (
-    PatchError,
     State,
     ThreadSafetyWarning,
-    UnsupportedError,
     install,
     status,
     uninstall,
@@ -82,18 +79,6 @@ def test_uninstall_restores_the_originals_of_each_patch_and_of_all():
         assert set(states().values()) == {State.SKIPPED}
 
 
-def test_every_patch_has_a_test_that_fails_without_it_and_is_documented():
-    package = importlib.import_module(__package__)
-    modules = [m.name for m in pkgutil.iter_modules(package.__path__) if m.name.startswith("test_")]
-    tests = [t for name in modules for t in vars(importlib.import_module(f"{__package__}.{name}")).values()]
-    assert {test.patch for test in tests if hasattr(test, "scenario") and hasattr(test, "patch")} == set(
-        PATCHES
-    )
-    with open(os.path.join(package.__path__[0], "../../docs/patches.md")) as file:
-        manual = file.read()
-    assert [name for name in PATCHES if f"`{name}`" not in manual] == []
-
-
 @isolated(installed=False)
 def test_install_is_idempotent_from_many_threads_and_reaches_earlier_compiles():
     backend = Backend()
@@ -126,11 +111,12 @@ def test_patches_wait_for_their_imports_quietly():
 
 @isolated(installed=False)
 def test_only_skip_and_the_environment():
-    os.environ["TORCH_THREADSAFE_SKIP"] = " stance, config"
+    os.environ["TORCH_THREADSAFE_SKIP"] = " stance, config,tracing.export"
     install(only=["stance", "tracing", "settings"], skip="settings")
     assert [name for name, state in states().items() if state is State.APPLIED] == ["tracing"]
     reasons = [status()[name].reason for name in ("stance", "settings", "imports")]
     assert reasons == ["in TORCH_THREADSAFE_SKIP", "in skip", "not in only"]
+    assert "without tracing.export" in status()["tracing"].reason
     install()
     assert (states()["settings"], states()["stance"]) == (State.APPLIED, State.SKIPPED)
 
@@ -141,40 +127,6 @@ def test_unknown_name_lists_the_known_ones(where, monkeypatch):
         monkeypatch.setenv(where, "fx_flags")
     with pytest.raises(ValueError, match=f"'fx_flags' in {where}; known: .*fx_flag, .*triton_autotuner"):
         install(**({} if where.isupper() else {where: ["fx_flags"]}))
-
-
-@isolated(installed=False)
-def test_failing_patch_is_named_and_leaves_nothing_half_done():
-    PATCHES["stance"].step("torch")(lambda edits, torch: 1 / 0)
-    before = snapshot()
-    with pytest.raises(PatchError, match="'stance' failed: ZeroDivisionError"):
-        install()
-    assert changes(before) == []
-    assert set(states().values()) == {State.SKIPPED}
-
-
-@isolated(installed=False)
-def test_unrecognised_torch_warns_once_or_raises_if_strict():
-    del torch.nn.attention._cur_sdpa_kernel_backends
-    with pytest.raises(UnsupportedError, match="'sdpa_kernel'"):
-        install(only=["sdpa_kernel", "settings"], strict=True)
-    assert set(states().values()) == {State.SKIPPED}
-    with pytest.warns(ThreadSafetyWarning, match="'sdpa_kernel'.*_cur_sdpa_kernel_backends") as caught:
-        install()
-        install()
-    assert len(caught) == 1
-    assert (states()["sdpa_kernel"], states()["settings"]) == (State.UNSUPPORTED, State.APPLIED)
-
-
-@isolated(installed=False)
-def test_source_that_changed_on_disk_is_not_used():
-    import linecache
-
-    file = torch.nn.attention.__file__
-    lines = [line.replace("dict.fromkeys", "sorted") for line in linecache.getlines(file)]
-    linecache.cache[file] = (0, None, lines, file)
-    with pytest.warns(ThreadSafetyWarning, match="not what was imported"):
-        install(only="sdpa_kernel")
 
 
 @isolated()
@@ -275,11 +227,6 @@ def test_switches_held_round_backward_reach_autograds_threads():
     ):
         assert on_autograd_thread(read) == ("force_eager", True, {"a": 1}, True)
     assert on_autograd_thread(read) == ("default", False, {}, False)
-    with torch._dynamo.config.patch(recompile_limit=3):
-        seen = on_autograd_thread(lambda: torch._dynamo.config.recompile_limit)
-    assert seen == (
-        3 if torch.__version__ < "2.12" else 8
-    )  # later releases hand it to compiled backwards only
 
 
 @isolated()

@@ -1,6 +1,12 @@
 """A program with one thread must not notice install()."""
 
+import contextlib
+import copy
+import operator
+import pickle
 import random
+import sys
+import warnings
 
 import pytest
 import torch
@@ -8,6 +14,8 @@ from torch._dynamo.utils import counters
 
 import torch_threadsafe
 from torch_threadsafe._check.races import Backend
+from torch_threadsafe._registry import STEPS
+from torch_threadsafe._report import import_patched_modules
 
 from .support import as_on_stock, isolated
 
@@ -124,13 +132,13 @@ def test_unsafe_stance_really_skips_guards():
     assert scale(X, "tenfold")[0] == 10
 
 
-@as_on_stock
+@as_on_stock(needs="groundwork.accept_imported_modules", symptom="Unsupported")
 def test_dynamo_traces_through_what_is_patched():
     from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.utils.checkpoint import checkpoint
 
     def function(x):
         from torch.compiler import is_compiling
+        from torch.utils.checkpoint import checkpoint
 
         with sdpa_kernel(SDPBackend.MATH), torch.fx.traceback.annotate({"a": 1}):
             x = checkpoint(torch.sin, x, use_reentrant=False) + torch.ones(3)
@@ -141,7 +149,7 @@ def test_dynamo_traces_through_what_is_patched():
     assert backend.compiles == 1
 
 
-@as_on_stock
+@as_on_stock(needs="groundwork.skip_our_frames")
 def test_dynamo_does_not_compile_our_wrappers():
     @torch.compiler.disable(recursive=False)
     def eager_part(x):
@@ -151,4 +159,106 @@ def test_dynamo_does_not_compile_our_wrappers():
 
     assert torch.compile(lambda x: eager_part(x), backend="eager")(X)[0] == -1
     seen = [code() for code in torch._dynamo.convert_frame.input_codes.seen]
-    assert not [code for code in seen if code and "/torch_threadsafe/" in code.co_filename]
+    ours = [code for code in seen if code and "/torch_threadsafe/" in code.co_filename]
+    assert not ours, ours
+
+
+@as_on_stock(needs="groundwork.accept_sourceless_modules", symptom="Unsupported")
+def test_dynamo_takes_a_patched_module_for_a_module():
+    from torch._dynamo.variables.builder import SourcelessBuilder
+
+    assert SourcelessBuilder.create(None, torch.utils.checkpoint).value is torch.utils.checkpoint
+
+
+@as_on_stock
+def test_tracing_and_training_work_again_once_python_has_cached_its_look_ups():
+    """Python 3.14 caches `module.name` at each call site."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    for _ in range(3):
+        torch.compiler.reset()
+        layer = torch.nn.Linear(3, 3)
+        torch.compile(layer, backend="aot_eager")(X).sum().backward()
+        assert torch.equal(layer.bias.grad, X)
+        for traced in (
+            torch.fx.symbolic_trace(layer),
+            make_fx(layer)(X),
+            torch.export.export(layer, (X,)).module(),
+        ):
+            assert torch.equal(traced(X), layer(X))
+
+
+@as_on_stock
+def test_blocks_inside_compiled_code():
+    from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+    def function(x):
+        with set_checkpoint_early_stop(False), torch.fx.traceback.annotate({"a": 1}):
+            x = checkpoint(torch.sin, x, use_reentrant=False)
+        with torch._dynamo.error_on_graph_break(False), torch._dynamo.patch_dynamo_config(verbose=True):
+            torch._dynamo.graph_break()
+            return x + torch.fx.traceback.has_preserved_node_meta()
+
+    compiled = torch.compile(function, backend=(backend := Backend()))
+    assert all(torch.equal(compiled(X), X.sin()) for _ in range(3))
+    assert (backend.compiles, backend.runs) == (2, 6), vars(backend)
+    assert torch.utils.checkpoint._enable_checkpoint_early_stop is None and not torch._dynamo.config.verbose
+
+
+@as_on_stock(needs="config.deprecations", symptom="points at")
+def test_warnings_name_the_callers_line():
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    config = torch._dynamo.config
+    deprecated = [name for name, entry in config._config.items() if getattr(entry, "deprecated", False)]
+    torch.compiler.set_stance("force_eager")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        create_block_mask(lambda b, h, q, k: q >= k, 1, 1, 8, 8, "cpu", _compile=True)
+        for name in deprecated[:1]:
+            setattr(config, name, config._config[name].default)
+            config._config[name]._deprecation_warned = False
+            with config.patch({name: config._config[name].default}):
+                pass
+    places = [w.filename for w in caught if "_compile flag" in str(w.message) or "config." in str(w.message)]
+    assert len(places) == 1 + 2 * bool(deprecated)
+    assert places[0] == __file__ and not [p for p in places if "threadsafe" in p], f"one points at {places}"
+    assert places[:2] == [__file__] * len(places[:2]), f"one points at {places}"
+
+
+@isolated(installed=False)
+def test_whatever_is_patched_can_be_copied_and_pickled_as_before():
+    def abilities(value):
+        able = []
+        for way in (copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))):
+            with contextlib.suppress(Exception):
+                able.append(type(way(value)) is type(value))
+                continue
+            able.append(False)
+        return able
+
+    def everything():
+        found = {}
+        for step in STEPS.values():
+            for module, names in step.touches.items():
+                for name in names if module in sys.modules else ():
+                    with contextlib.suppress(AttributeError):
+                        if callable(value := operator.attrgetter(name)(sys.modules[module])):
+                            found[f"{module}:{name}"] = abilities(value)
+        tracer, graph, stance = torch.fx.Tracer(), torch.fx.Graph(), torch.compiler.set_stance("default")
+        bound = [
+            tracer.trace,
+            graph.python_code,
+            stance,
+            stance.__enter__,
+            torch.backends.cuda.matmul.__setattr__,
+        ]
+        return found | {index: abilities(value) for index, value in enumerate(bound)}
+
+    import_patched_modules()
+    before = everything()
+    torch_threadsafe.install()
+    after = everything()
+    assert len(before) > 100
+    lost = [name for name, able in before.items() if any(map(operator.gt, able, after[name]))]
+    assert not lost, lost

@@ -1,9 +1,13 @@
 """Races round FX, export and mask building."""
 
+import contextlib
+import inspect
 import io
 import math
 import pickle
+import pkgutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,8 +17,18 @@ from torch.nn.attention.flex_attention import create_block_mask  # by name, and 
 from torch_threadsafe._check import races
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
+from torch_threadsafe._primitives.rewrite import _forwarders
 
-from .support import TORCH, as_on_stock, cured_by, isolated
+from .support import (
+    TORCH,
+    as_on_stock,
+    beside,
+    cured_by,
+    each_cured_by,
+    isolated,
+    together,
+    waits_for_the_compile_lock,
+)
 
 X = torch.ones(3)
 FX_ERROR = "using FX to symbolically trace a dynamo-optimized function"
@@ -73,12 +87,12 @@ def test_cond_compiles_inside_traces():
         assert all(torch.equal(traced(x), model(x)) for x in (X, -X))
 
 
-@cured_by("fx_patches", "not installed as a submodule")
+@cured_by("fx_patches.methods", "not installed as a submodule")
 def test_eager_module_beside_trace():
     races.eager_module_beside_trace()
 
 
-@cured_by("fx_patches", "Proxy")
+@cured_by("fx_patches.methods", "Proxy")
 def test_layer_called_while_its_owner_is_traced():
     gate = Gate()
     model = Net(gate)
@@ -87,7 +101,7 @@ def test_layer_called_while_its_owner_is_traced():
     assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == ["first", "second"]
 
 
-@cured_by("tracing", "_CURRENT_DESERIALIZER")
+@cured_by("tracing.export_load", "_CURRENT_DESERIALIZER")
 def test_overlapping_loads():
     from torch._export.serde.serialize import GraphModuleDeserializer
 
@@ -109,28 +123,78 @@ def test_overlapping_traces():
     races.overlapping_traces()
 
 
-@cured_by("tracing", "entered during")
-def test_every_way_in_waits_for_a_compile():
+WAYS_IN = {
+    "tracing.new_tracer": "torch.fx:Tracer.__init__",
+    "tracing.trace": "torch.fx:Tracer.trace",
+    "tracing.make_fx": "torch.fx.experimental.proxy_tensor:_MakefxTracer.trace",
+    "tracing.export": "torch.export._trace:_export",
+    "tracing.export_for_training": "torch.export._trace:_export_for_training",
+    "tracing.decompositions": "torch.export:ExportedProgram.run_decompositions",
+    "tracing.export_load": "torch._export.serde.serialize:GraphModuleDeserializer.deserialize",
+    "tracing.fullgraph_capture": "torch._dynamo.convert_frame:fullgraph_capture",
+    "tracing.inductor": "torch._inductor.compile_fx:compile_fx",
+    "tracing.inductor_inner": "torch._inductor.compile_fx:compile_fx_inner",
+    "tracing.standalone_compile": "torch._inductor.standalone_compile:standalone_compile",
+    "tracing.cache_artifacts": "torch.compiler._cache:CacheArtifactManager.serialize",
+    "tracing.aot_autograd": "torch._functorch.aot_autograd:create_aot_state",
+}
+
+
+@each_cured_by(WAYS_IN, "entered during")
+def test_way_in_waits_for_a_compile(step):
+    """The call is stopped at the first line of torch's own body, so no lock further in can stand in."""
+    function = pkgutil.resolve_name(WAYS_IN[step])
+    body = inspect.unwrap(function).__code__
+    required = [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
+
+    class Entered(BaseException):
+        pass
+
+    def stop_at_body(frame, event, argument):
+        code = frame.f_code
+        if (code.co_filename, code.co_name) == (body.co_filename, body.co_name) and code not in _forwarders:
+            raise Entered
+
+    def enter():
+        with pytest.raises(Entered), contextlib.ExitStack() as stack:
+            sys.settrace(stop_at_body)
+            positional = [stack for p in required if p.kind is p.POSITIONAL_OR_KEYWORD]
+            function(*positional, **{p.name: None for p in required if p.kind is p.KEYWORD_ONLY})
+
+    gate = Gate()
+    compiling, worker = gate.hold(compile_held_in_backend(gate)), Worker(enter)
+    waited = waits_for_the_compile_lock(worker)
+    gate.open()
+    compiling.result(), worker.result()
+    assert waited, "it entered during a compile"
+
+
+@isolated()
+def test_traces_exports_and_direct_compiles_that_meet_all_finish():
     from functorch.compile import aot_function, nop
 
     graph, program = make_fx(lambda x: (x.view(1, 3),))(X), torch.export.export(Net(), (X,))
     inductor_options = {"cpp.vec_isa_ok": False, "compile_threads": 1}  # no C++ to build
-    entries = {
-        "Tracer": torch.fx.Tracer,
-        "make_fx": lambda: make_fx(lambda x: x + 1)(X),
-        "export": lambda: torch.export.export(Net(), (X,)),
-        "run_decompositions": program.run_decompositions,
-        "aot_function": lambda: aot_function(lambda x: x + 1, nop)(X),
-        "inductor": lambda: torch._inductor.compile(graph, [X], inductor_options),
-    }
-    gate = Gate()
-    compiling = gate.hold(compile_held_in_backend(gate))
-    workers = {name: Worker(entry) for name, entry in entries.items()}
-    entered = [name for name, worker in workers.items() if worker.settle(or_stalls=True)]
-    assert not entered, f"{entered} entered during a compile"
-    gate.open()
-    for worker in (compiling, *workers.values()):
-        worker.result()
+    uses = [
+        lambda: make_fx(lambda x: x + 1)(X)(X),
+        lambda: torch.export.export(Net(), (X,)).module()(X),
+        lambda: program.run_decompositions().module()(X),
+        lambda: aot_function(lambda x: x + 1, nop)(X),
+        lambda: torch._inductor.compile(graph, [X], inductor_options)(X)[0],
+    ]
+    assert [result.numel() for result in together(lambda index: uses[index](), len(uses))] == [3] * 5
+
+
+@as_on_stock(needs="handover.executors", symptom="")
+def test_trace_follows_a_forward_into_a_pool():
+    class Forking(Net):
+        def forward(self, x):
+            return pool.submit(self.first, x).result(60)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result(60)
+        graph = torch.fx.symbolic_trace(Forking()).graph
+    assert [node.target for node in graph.nodes if node.op == "call_module"] == ["first"]
 
 
 @cured_by("graph_code", "another thread's names")
@@ -207,7 +271,7 @@ def test_create_block_mask_traces_whole_and_pickles():
     assert pickle.loads(pickle.dumps(create_block_mask)) is create_block_mask
 
 
-@cured_by("swapped_functions", "were replaced")
+@cured_by("swapped_functions.builtins", "were replaced")
 def test_builtins_beside_export():
     gate, a, b = Gate(), torch.tensor(1), torch.tensor(2)
     _, seen = race(
@@ -216,7 +280,7 @@ def test_builtins_beside_export():
     assert seen == ("8.0", True), "the builtins were replaced"
 
 
-@cured_by("swapped_functions", "DID NOT RAISE")
+@cured_by("swapped_functions.random_state_while_analysing", "DID NOT RAISE")
 def test_cuda_set_rng_state_beside_compile():
     gate = Gate()
 
@@ -230,13 +294,69 @@ def test_cuda_set_rng_state_beside_compile():
     race(lambda: compiled(X), gate, lambda: pytest.raises(TypeError, torch.cuda.set_rng_state))
 
 
-@cured_by("swapped_functions", "skipped")
+@cured_by("swapped_functions.generated_code", "skipped")
 def test_graph_module_built_beside_compile():
     gate, backend, graph = Gate(), Backend(), torch.fx.Graph()
     graph.output(graph.call_function(torch.sin, (graph.placeholder("x"),)))
     _, module = race(compile_held_in_backend(gate), gate, lambda: torch.fx.GraphModule({}, graph))
     torch.compile(module.forward, backend=backend)(X)
     assert backend.runs == 1, "Dynamo skipped it"
+
+
+@cured_by("swapped_functions.random_state_while_capturing", "stand-in")
+def test_cuda_set_rng_state_beside_a_capture_of_functional_random_numbers():
+    from torch._functorch._aot_autograd.graph_capture_wrappers import create_functionalized_rng_ops_wrapper
+    from torch._prims_common import CUDARngStateHelper
+    from torch._subclasses import FakeTensorMode
+
+    def capture():
+        CUDARngStateHelper.get_torch_state_as_tuple = lambda mode: (torch.tensor(0), torch.tensor(0))
+        with FakeTensorMode():
+            wrapped, args, _ = create_functionalized_rng_ops_wrapper(held, [], [], trace_joint=False)
+            pytest.raises(StopIteration, wrapped, *args)
+
+    def held():
+        gate()
+        raise StopIteration
+
+    gate = Gate()
+    _, error = race(capture, gate, lambda: pytest.raises(TypeError, torch.cuda.set_rng_state))
+    assert "new_state" in str(error.value), "another thread got the stand-in"
+
+
+def script_method_call():
+    return inspect.getattr_static(torch.ScriptMethod, "__call__").__get__(None, torch.ScriptMethod)
+
+
+def gradient(how):
+    """Whether computing a gradient goes through one of the wrappers that torch.compiler puts in."""
+    x, called = torch.ones(1, requires_grad=True), []
+    sys.settrace(lambda frame, *_: called.append(frame.f_code.co_qualname))
+    how(x.sin(), x)
+    sys.settrace(None)
+    return any(name.startswith("_patch_") for name in called)
+
+
+REPLACEMENTS = {
+    "swapped_functions.script_methods": (
+        "torch._higher_order_ops.torchbind:enable_torchbind_tracing",
+        script_method_call,
+    ),
+    "swapped_functions.grad": ("torch.compiler:_patch_autograd_grad", lambda: gradient(torch.autograd.grad)),
+    "swapped_functions.backward": (
+        "torch.compiler:_patch_engine_backward",
+        lambda: gradient(lambda y, x: y.backward()),
+    ),
+}
+
+
+@each_cured_by(REPLACEMENTS, "another thread got")
+def test_function_that_a_trace_replaces(step):
+    name, look = REPLACEMENTS[step]
+    context, before = pkgutil.resolve_name(name), look()
+    with context():
+        assert look() != before
+    assert beside(context, look) == before, "another thread got the replacement"
 
 
 @cured_by("export_module", "FakeTensor")

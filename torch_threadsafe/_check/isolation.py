@@ -3,25 +3,33 @@
 import faulthandler
 import importlib
 import multiprocessing
+import os
 import traceback
 from collections.abc import Collection
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from .. import State, install, status
+from .._registry import SKIP_VARIABLE
 
 
 class Outcome(NamedTuple):
     problem: str = ""
     """Empty if the function returned. Otherwise the error, and then its traceback."""
-    not_needed: frozenset[str] = frozenset()
-    """The patches that were tried and found to have nothing to mend."""
+    applied: frozenset[str] = frozenset()
+    """The steps that were in force at the end."""
 
 
 def run_isolated(
-    module: str, name: str, *, skip: Collection[str] | None, preload: str | None, seconds: float = 120
+    module: str,
+    name: str,
+    *args: object,
+    installed: bool,
+    skip: Collection[str] = (),
+    preload: str | None,
+    seconds: float = 120,
 ) -> Outcome:
-    """Call `module.name()` after `install(skip=skip)`, or on stock torch if `skip` is None.
+    """Call `module.name(*args)`, after `install()` or on stock torch. No install() there applies `skip`.
 
     With `preload`, the child is forked from a server that has imported that module once, which saves
     seconds. Without, it is a new interpreter.
@@ -31,7 +39,7 @@ def run_isolated(
     if forking:
         context.set_forkserver_preload([preload])
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(sender, module, name, skip, seconds))
+    child = context.Process(target=_child, args=(sender, module, name, args, installed, skip, seconds))
     child.start()
     sender.close()
     try:
@@ -46,14 +54,24 @@ def run_isolated(
     return outcome
 
 
-def _child(sender: Connection, module: str, name: str, skip: Collection[str] | None, seconds: float) -> None:
+def _child(
+    sender: Connection,
+    module: str,
+    name: str,
+    args: tuple[object, ...],
+    installed: bool,
+    skip: Collection[str],
+    seconds: float,
+) -> None:
     faulthandler.dump_traceback_later(seconds * 0.9)
+    os.environ[SKIP_VARIABLE] = ",".join([os.environ.get(SKIP_VARIABLE, ""), *skip])
     problem = ""
     try:
-        if skip is not None:
-            install(skip=skip)
+        if installed:
+            install()
         function = getattr(importlib.import_module(module), name)
-        getattr(function, "scenario", function)()
+        getattr(function, "scenario", function)(*args)
     except BaseException as error:
         problem = f"{type(error).__name__}: {error}\n{traceback.format_exc()}"
-    sender.send(Outcome(problem, frozenset(n for n, s in status().items() if s.state is State.NOT_NEEDED)))
+    steps = [step for patch in status().values() for step in patch.steps]
+    sender.send(Outcome(problem, frozenset(step.name for step in steps if step.state is State.APPLIED)))

@@ -22,8 +22,10 @@ def check() -> int:
     for number, race in enumerate(chosen, 1):
         title = (race.__doc__ or race.__name__).rstrip(".")
         print(f"{f'{number}/{len(chosen)}':8}{title:52}", end="", flush=True)
-        for skip, failures in ((None, on_stock), ((), remaining)):
-            outcome = run_isolated(race.__module__, race.__name__, skip=skip, preload=races.__name__)
+        for installed, failures in ((False, on_stock), (True, remaining)):
+            outcome = run_isolated(
+                race.__module__, race.__name__, installed=installed, preload=races.__name__
+            )
             print(f"{'FAILS' if outcome.problem else 'ok':8}", end="", flush=True)
             if outcome.problem:
                 failures.append(f"{title}: {outcome.problem.splitlines()[0][:150]}")

@@ -113,9 +113,11 @@ def wrap_in_place(edits: Edits, function: Any, wrapper: Callable[..., Any]) -> N
 
 
 def _body(function: Any) -> FunctionType:
-    """The Python function that does the work, under wrapt's proxies and our own wrapping."""
-    while isinstance(function, wrapt.BaseObjectProxy | MethodType):
-        function = function.__func__ if type(function) is MethodType else function.__wrapped__
+    """The Python function that does the work, under proxies, bound methods and our own wrapping."""
+    if type(function) is MethodType:
+        return _body(function.__func__)
+    if type(function) is not FunctionType and hasattr(function, "__wrapped__"):
+        return _body(function.__wrapped__)
     if not isinstance(function, FunctionType):
         raise Unrecognised(f"{function!r} is not a Python function")
     return _body(_bodies[function]) if function in _bodies else function

@@ -54,9 +54,9 @@ def _spare_compiles(edits: Edits, symbolic_trace: ModuleType, proxy_tensor: Modu
     """
     passive_tracer = proxy_tensor.PythonKeyTracer
 
-    def trace(original: Callable[..., Any], /, self: Any, **arguments: Any) -> Any:
+    def trace(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
         with _passive.holding(type(self) is passive_tracer and _passive.get() is not False):
-            return original(self, **arguments)
+            return original(self, *args, **kwargs)
 
     def unless_passive(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None if _passive.get() else wrapped(*args, **kwargs)

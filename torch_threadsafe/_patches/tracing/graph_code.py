@@ -23,6 +23,6 @@ def _generation(edits: Edits, graph: ModuleType) -> None:
     wrap_in_place(edits, graph.Graph.python_code, _generate)
 
 
-def _generate(original: Callable[..., Any], /, self: Any, **arguments: Any) -> Any:
+def _generate(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
     with lock_of(self):
-        return original(self, **arguments)
+        return original(self, *args, **kwargs)
