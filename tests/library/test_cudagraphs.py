@@ -18,7 +18,7 @@ import torch_threadsafe
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._patches.cuda_graphs import streams as cudagraph_streams
 from torch_threadsafe._patches.cuda_graphs import turns
-from torch_threadsafe._patches.cuda_graphs.capture import RandomOperators
+from torch_threadsafe._patches.groundwork import draws
 from torch_threadsafe._primitives.per_thread import has_company
 
 from .support import TORCH, cured_by, isolated, on_autograd_thread
@@ -291,8 +291,8 @@ def test_random_operators_pause_at_the_gate_and_are_otherwise_unchanged():
         own = torch.Generator().manual_seed(1)
         return [torch.randn(3), torch.randint(9, (3,), generator=own), torch.randperm(3), compiled(X)]
 
-    want, operators = draw(), RandomOperators("CPU")
-    operators.pass_through_gate()
+    want, draws.on_cpu.outer = draw(), turns.gate  # as for CUDA's
+    draws.on_cpu.hold(turns.gate)
     torch.compiler.reset()
     assert all(map(torch.equal, draw(), want))
     turns.gate.close()

@@ -1,50 +1,20 @@
-"""Races on random generators, process-wide settings and the flags of tracing modes."""
+"""Races on process-wide settings and the flags of tracing modes."""
 
 import contextlib
-import random
 import warnings
 
 import pytest
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_threadsafe import ThreadSafetyWarning
-from torch_threadsafe._check import races
 from torch_threadsafe._check.harness import Gate, race
-from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
+from torch_threadsafe._check.races import Net, compile_held_in_backend
 
 from .support import as_on_stock, beside, cured_by, each_cured_by, isolated, overlap
 
 X = torch.ones(3)
-
-
-@cured_by("random_streams.dynamo random_streams.python_generator", "drawn twice")
-def test_random_numbers_beside_compile():
-    races.random_numbers_beside_compile()
-
-
-@cured_by("random_streams.backends", "drawn twice")
-def test_random_numbers_beside_a_backend_that_preserves_the_state():
-    during = beside(torch._dynamo.utils.preserve_rng_state, lambda: torch.rand(()))
-    assert during != torch.rand(()), "a number was drawn twice"
-
-
-@as_on_stock
-def test_compilers_own_draws_stay_hidden_beside_an_idle_thread():
-    def draws():
-        return torch.rand(()).item(), random.random()
-
-    gate = Gate()
-    gate.hold(gate)
-    random.seed(torch.manual_seed(0).initial_seed())
-    state, want = random.getstate(), draws()
-    torch.manual_seed(0)
-    torch.compile(lambda x: x + 1, backend=Backend())(X)
-    random.setstate(state)  # must not be mistaken for Dynamo's own restore
-    torch.compile(lambda x: x + 2, backend=Backend(draws))(X)
-    assert draws() == want
 
 
 SETTINGS = {
@@ -150,22 +120,6 @@ def test_export_beside_other_threads_warns():
     gate = Gate()
     with pytest.warns(ThreadSafetyWarning, match="cuDNN"):
         race(lambda: torch.export.export(Net(gate), (X,)), gate, lambda: X + 1)
-
-
-@cured_by("limits.checkpoint", "DID NOT WARN")
-def test_checkpoint_beside_another_threads_draws_warns():
-    def backward_beside(function, other):
-        gate = Gate()
-        y = checkpoint(
-            lambda x: (gate(), function(x))[1], torch.ones(9, requires_grad=True), use_reentrant=False
-        )
-        race(y.sum().backward, gate, other)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ThreadSafetyWarning)
-        backward_beside(torch.sin, lambda: X + 1)  # nobody draws
-    with pytest.warns(ThreadSafetyWarning, match="checkpointing"):
-        backward_beside(torch.nn.functional.dropout, lambda: torch.rand(1))
 
 
 @cured_by("limits.compiled_autograd", "DID NOT WARN")

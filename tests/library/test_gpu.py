@@ -6,6 +6,7 @@ import os
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -210,3 +211,63 @@ def test_linear_attention_kernels_tune_from_five_threads():
     for index, got in enumerate(together(attend, 5)):
         assert got.isfinite().all()
         torch.testing.assert_close(got, attend(index), atol=0, rtol=0)
+
+
+@on_gpu
+def test_a_thread_for_each_request_replays_the_graphs_of_the_threads_before_it():
+    torch.backends.cudnn.benchmark = (
+        True  # which a thread that is new to a convolution cannot do in a capture
+    )
+    model = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 3), torch.nn.Flatten(), torch.nn.Linear(144, 8))
+    model, replays = model.cuda().requires_grad_(False), count_replays()
+    compiled, inputs = (
+        torch.compile(model, mode="reduce-overhead"),
+        torch.randn(20, 2, 4, 8, 8, device="cuda"),
+    )
+    copies = [Worker(lambda x=x: compiled(x).clone()).result() for x in inputs]
+    assert len(replays) >= 18
+    kept = [
+        Worker(lambda x=x: compiled(x)).result() for x in inputs[:6]
+    ]  # No later request may overwrite these.
+    for got, x in zip([*copies, *kept], [*inputs, *inputs[:6]], strict=True):
+        torch.testing.assert_close(got, model(x), atol=1e-2, rtol=1e-2)
+
+
+@cured_by("cuda_capture.pause_others", "captur", fresh=True)
+def test_a_capture_as_the_manual_writes_it_survives_other_threads_eager_work():
+    gate, graph, x = Gate(), torch.cuda.CUDAGraph(), torch.ones(64, device="cuda")
+
+    def capture():
+        with torch.cuda.graph(graph):
+            y = x + 1
+            gate()
+            return y * 2
+
+    def eager():
+        totals = []
+        for size in range(40):  # Every stream of torch's rotation, and new memory on each.
+            with torch.cuda.stream(torch.cuda.Stream()):
+                totals.append(torch.ones(size, device="cuda").sum().item())
+        return totals
+
+    eager()
+    torch.cuda.empty_cache()
+    y, totals = race(capture, gate, eager)
+    graph.replay()
+    assert totals == list(range(40)) and y.tolist() == [4] * 64
+
+
+@cured_by("data_parallel.autocast_dtype", "float16", fresh=True)
+def test_data_parallel_keeps_autocasts_dtype():
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        dtype = torch.nn.DataParallel(mlp(8), device_ids=[0, 0])(torch.ones(4, 8, device="cuda")).dtype
+    assert dtype is torch.bfloat16, dtype
+
+
+@cured_by("cuda_linalg", "not loaded", fresh=True)
+def test_linear_algebra_is_loaded_before_any_thread_can_call_it():
+    """The window is inside one C++ call, where no thread can be held. So this checks that there is none."""
+    matrix = 2 * torch.eye(8, device="cuda")
+    assert "libtorch_cuda_linalg" in Path("/proc/self/maps").read_text(), "it is not loaded"
+    for inverse in together(lambda _: torch.linalg.inv(matrix), 8):
+        torch.testing.assert_close(inverse, matrix / 4)

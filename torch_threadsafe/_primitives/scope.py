@@ -29,6 +29,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from .edits import Edits
 from .forks import ForkSafeLock, after_fork
 from .per_thread import this_thread
+from .work import Work, as_task, this_work
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
@@ -222,15 +223,16 @@ def carry_scope(function: Callable[_P, _T]) -> Callable[_P, _T]:
             jobs.put(torch_threadsafe.carry_scope(job))
             jobs.join()
 
-    A block that has ended by the time of the call no longer applies.
+    A block that has ended by the time of the call no longer applies. Like a task of a pool, the call also
+    draws from the random stream of the code here.
     """
     if not callable(function):
         raise TypeError(f"carry_scope() takes a function, not {type(function).__name__}")
-    blocks = in_force()
+    blocks, starter = in_force(), this_work()
 
     @functools.wraps(function, updated=())
     def carried(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with covered_by(blocks):
+        with covered_by(blocks), as_task(Work(starter)):
             return function(*args, **kwargs)
 
     return carried

@@ -1,11 +1,12 @@
-"""Which other threads the program has, and whether they have run."""
+"""Which other threads the program has."""
 
 import gc
+import itertools
 import operator
 import sys
 import threading
-import time
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -62,10 +63,13 @@ def _without_collection(look: Callable[[], _T]) -> _T:
 def other_threads() -> set[int]:
     """The ids of the other threads that are in Python code now and may run the program's own."""
     housekeepers = {thread.ident for thread in threading.enumerate() if _keeps_house(thread)}
+    return _running() - housekeepers - {threading.get_ident()}
+
+
+def _running() -> set[int]:
     # This is `set(sys._current_frames())` without bytecode in between, so that no thread runs while we hold
     # its frame. That would keep its tensors alive too long, which makes a CUDA graph recording fail.
-    running = _without_collection(map(set, iter(sys._current_frames, None)).__next__)
-    return running - housekeepers - {threading.get_ident()}
+    return _without_collection(map(set, iter(sys._current_frames, None)).__next__)
 
 
 def _keeps_house(thread: threading.Thread) -> bool:
@@ -77,36 +81,37 @@ def _keeps_house(thread: threading.Thread) -> bool:
     return bool(hasattr(pool, "cache_info") and pool.cache_info().currsize and thread in pool()._threads)
 
 
-def _processor_time(thread: threading.Thread) -> int | None:
-    """Nanoseconds that `thread` has run, or None if it has ended or the system cannot tell."""
-    if sys.platform != "linux" or thread.native_id is None:
-        return None
-    try:
-        # The clock that pthread_getcpuclockid() names. That call itself may crash on an ended thread.
-        return time.clock_gettime_ns(~thread.native_id << 3 | 6)
-    except OSError:
-        return None
+def is_only_thread() -> bool:
+    """Whether the process has no other Python thread at all, not even a library's."""
+    return len(_running()) == 1
 
 
-class Activity:
-    """Tells whether another thread of the program may have run since this object was made.
+# Functions that block in a call that cannot lead into torch, by their module.
+_WAITS = {
+    "threading": ("wait", "join", "_wait_for_tstate_lock"),
+    "concurrent.futures.thread": ("_worker",),
+    "multiprocessing.connection": ("_recv",),
+    "selectors": ("select",),
+    "socket": ("accept", "readinto"),
+    "torch._inductor.compile_worker.subproc_pool": ("_recv_msg",),
+}
 
-    It compares each thread's processor time, and says yes where that cannot be read. A thread that starts
-    later is not watched, because the thread that starts it will itself be seen to have run.
+
+def while_others_wait(action: Callable[[], object]) -> bool:
+    """Call the C function `action` if no other thread can be in torch until it returns. Say whether it did.
+
+    That is so if each is in one of `_WAITS`, since it needs the GIL to get any further.
     """
-
-    def __init__(self) -> None:
-        me = threading.current_thread()
-        others = other_threads()
-        self._times = {
-            thread: _processor_time(thread)
-            for thread in threading.enumerate()
-            if thread.ident in others or (thread is not me and is_foreign(thread))
-        }
-        timed = {thread.ident for thread, spent in self._times.items() if spent is not None}
-        # Some sandboxes count in ticks, which a short run slips through.
-        coarse = bool(others) and _processor_time(me) == _processor_time(me)
-        self._unknown = coarse or not others <= timed
-
-    def others_ran(self) -> bool:
-        return self._unknown or any(_processor_time(t) != spent for t, spent in self._times.items())
+    if not getattr(sys, "_is_gil_enabled", lambda: True)() and not is_only_thread():
+        return False
+    harmless = {sys._getframe().f_code, _without_collection.__code__} | {
+        frame.f_code
+        for frame in current_frames().values()
+        if frame.f_code.co_name in _WAITS.get(frame.f_globals.get("__name__", ""), ())
+    }
+    # The GIL can change hands between any two bytecodes. So the test and the call are put together from lazy
+    # iterators, and run in one `list()`: "if the code that each thread is in now is harmless, call action".
+    frames = map(operator.methodcaller("values"), iter(sys._current_frames, None))
+    all_harmless = map(harmless.issuperset, map(partial(map, operator.attrgetter("f_code")), frames))
+    calls = map(operator.call, itertools.compress([action], all_harmless))
+    return bool(_without_collection(partial(list, calls)))

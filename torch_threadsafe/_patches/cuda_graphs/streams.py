@@ -22,6 +22,7 @@ from ..._errors import ThreadSafetyWarning
 from ..._patch import NotNeeded, Patch
 from ..._primitives.edits import Edits, expect_parameters
 from ..._primitives.per_thread import has_company
+from ..._primitives.rewrite import wrap_in_place
 from ..._primitives.swap import swapped
 from ..groundwork import PER_THREAD
 from .turns import header_mentions, recording
@@ -183,3 +184,24 @@ def _lane_workspaces(tree: Any, clearing: Callable[[], AbstractContextManager[No
 def _uses_other_streams(tree: Any) -> bool:
     segments = torch.cuda.memory_snapshot(tree.cuda_graphs_thread_pool, include_traces=False)
     return any(segment["stream"] != tree.stream.cuda_stream for segment in segments)
+
+
+@patch.step(
+    "torch.cuda.graphs: graph.__init__ graph.default_capture_stream",
+    "torch.cuda._utils: _get_gpu_runtime_library _check_cuda",
+)
+def _default_capture_stream(edits: Edits, graphs: ModuleType) -> None:
+    """`torch.cuda.graph` takes its stream from the same rotation. Captures take turns, so one will do."""
+
+    @functools.cache
+    def stream_on(device: int) -> torch.cuda.Stream:
+        torch.cuda.synchronize(device)  # which also gives a new thread its CUDA context
+        return _new_stream(torch.device("cuda", device))
+
+    def init(original: Callable[..., None], /, self: Any, stream: Any, **rest: Any) -> None:
+        if stream is None and torch.cuda.is_available() and has_company():
+            stream = stream_on(torch.cuda.current_device())
+        original(self, stream=stream, **rest)
+
+    expect_parameters(graphs.graph.__init__, "self", "cuda_graph", "pool", "stream")
+    wrap_in_place(edits, graphs.graph.__init__, init)

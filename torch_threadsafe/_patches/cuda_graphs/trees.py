@@ -2,7 +2,8 @@
 
 The tree may exist only for the thread that imported it (an AssertionError in `get_obj`). A compiled function
 stays bound to the tree of its first caller, so a second thread overwrites the first one's inputs and
-outputs. Here each thread has its own graphs and memory pool, and gives them back when it ends.
+outputs. Here each thread has its own graphs and memory pool. When it ends they pass to the next new thread,
+so that a server with a thread for each request replays graphs too.
 """
 
 import functools
@@ -94,31 +95,86 @@ class _ByThread(dict["_Graphs", _Compiled]):
 
 
 class _Graphs:
-    """One thread's trees, and the functions that it has graphed."""
+    """A set of trees, and the functions that have been graphed in them. One thread at a time has them."""
 
     def __init__(self) -> None:
         self.functions: weakref.WeakValueDictionary[int, _ByThread] = weakref.WeakValueDictionary()
-        trees = torch._inductor.cudagraph_trees
-        self._containers = trees.get_obj(trees.local, "tree_manager_containers")
+        self._containers: dict[int, Any] = {}
         _all_graphs.add(self)
-        this_thread().on_exit.append(self._release)
 
-    def _release(self) -> None:
+    def _trees(self) -> list[Any]:
+        trees = [container.tree_manager for container in self._containers.values()]
+        return [tree for tree in trees if tree is not None and tree.graph is not None]
+
+    def outputs_are_dead(self) -> bool:
+        return all(t.current_node is None or t.current_node.all_outputs_are_dead() for t in self._trees())
+
+    def give_to_caller(self) -> None:
+        for tree in self._trees():
+            tree.running_forwards_with_pending_backwards = False
+            tree._threadsafe_warmed_elsewhere = set(tree.warmed_up_functions)
+        trees = torch._inductor.cudagraph_trees
+        own = trees.get_obj(trees.local, "tree_manager_containers")
+        own.update(self._containers)
+        self._containers = own
+        this_thread().on_exit.append(self._set_aside)
+
+    def _set_aside(self) -> None:
+        self._containers = dict(self._containers)
+        for tree in self._trees():  # the next thread may use another stream
+            torch.cuda.synchronize(tree.device_index)
+        _spare.append(self) if self._trees() else self.release()
+
+    def release(self) -> None:
         with turns.recording:
-            for container in self._containers.values():
-                if (manager := container.tree_manager) is not None and manager.graph is not None:
-                    # Outputs of a replay do not own their memory. Those still in use must outlive the pool.
-                    if manager.path_state.name == "EXECUTION":
-                        manager.apply_checkpoint_execution_state_in_allocator()
-                    manager.shutdown()
+            for tree in self._trees():
+                # Outputs of a replay do not own their memory. Those still in use must outlive the pool.
+                if tree.path_state.name == "EXECUTION":
+                    tree.apply_checkpoint_execution_state_in_allocator()
+                tree.shutdown()
             self._containers.clear()
             for versions in list(self.functions.values()):
                 del versions[self]
         _all_graphs.discard(self)
 
 
-_graphs = OwnObject(PerThread(factory=_Graphs))
 _all_graphs: weakref.WeakSet[_Graphs] = weakref.WeakSet()
+_spare: list[_Graphs] = []  # those of ended threads, oldest first; whoever removes one has the use of it
+
+
+def _claim(graphs: _Graphs) -> bool:
+    try:
+        _spare.remove(graphs)
+    except ValueError:
+        return False
+    return True
+
+
+def _graphs_for_this_thread() -> _Graphs:
+    """An ended thread's, unless a replay would overwrite outputs of theirs that somebody still has."""
+    for graphs in _spare[::-1]:
+        if _claim(graphs):
+            if graphs.outputs_are_dead():
+                break
+            _spare.insert(0, graphs)
+    else:
+        for oldest in _spare[:-1][:1]:  # or they would pile up in a program that keeps its outputs
+            if _claim(oldest):
+                oldest.release()
+        graphs = _Graphs()
+    graphs.give_to_caller()
+    return graphs
+
+
+def _release_spare_graphs() -> None:
+    if _spare and not turns.recording.held():  # recording empties the cache too, and that is no request
+        with turns.recording_if_free() as held:
+            for graphs in _spare.copy() if held else ():
+                if _claim(graphs):
+                    graphs.release()
+
+
+_graphs = OwnObject(PerThread(factory=_graphs_for_this_thread))
 
 
 class _Busy(Exception):
@@ -194,7 +250,8 @@ def _own_graphs(edits: Edits, trees: ModuleType) -> None:
         return _for_each_thread(lambda inputs: original(model, inputs, *args, **kwargs), without_graph)
 
     def set_cached_tensors_enabled(enabled: bool) -> None:
-        if enabled or not set(_all_graphs) - {_graphs.value}:  # reset() ends only its caller's trees
+        _release_spare_graphs()
+        if enabled or not set(_all_graphs) - {_graphs.value}:  # reset() ends no running thread's trees
             torch._C._set_cached_tensors_enabled(enabled)
 
     expect_parameters(trees.cudagraphify_impl, "model", "inputs")
@@ -212,6 +269,37 @@ def _own_graphs(edits: Edits, trees: ModuleType) -> None:
         edits.wrap(manager, name, _in_turn)
     if hasattr(trees, "graph_capture_lock"):  # ours covers the same steps and more; two would need an order
         edits.replace(trees, "graph_capture_lock", nullcontext())
+
+
+@patch.step(
+    f"{_TREES}: CUDAGraphTreeManager.record_function CUDAGraphTreeManager.run_eager CompilationMode.BACKWARD",
+    needs=[_own_graphs],
+)
+def _warm_up_again(edits: Edits, trees: ModuleType) -> None:
+    """cuDNN keeps its handle and its plans for each thread, and cannot make them during a capture."""
+
+    def record(wrapped: Any, tree: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs, function_id = args
+        if function_id in vars(tree).get("_threadsafe_warmed_elsewhere", ()):
+            tree._threadsafe_warmed_elsewhere.discard(function_id)
+            function = tree.ids_to_funcs[function_id]
+            if function.mutated_input_idxs or tree.id_to_mode[function_id] is trees.CompilationMode.BACKWARD:
+                return tree.run_eager(inputs, function_id)  # it cannot be run twice
+            with torch.random.fork_rng(devices=[tree.device_index]):
+                function.model(list(inputs))
+        return wrapped(*args, **kwargs)
+
+    expect_parameters(trees.CUDAGraphTreeManager.record_function, "self", "new_inputs", "function_id")
+    edits.wrap(trees.CUDAGraphTreeManager, "record_function", record)
+
+
+@patch.step("torch.cuda.memory: empty_cache", needs=[_own_graphs])
+def _empty_cache(edits: Edits, memory: ModuleType) -> None:
+    def empty_cache(original: Callable[[], None], /) -> None:
+        _release_spare_graphs()
+        original()
+
+    wrap_in_place(edits, memory.empty_cache, empty_cache)
 
 
 @patch.step("torch._inductor.compile_fx: cudagraphify_impl", f"{_TREES}: get_obj local")

@@ -4,6 +4,7 @@ from . import (
     cache_reset,
     compile_lock,
     compile_once,
+    data_parallel,
     device_guard,
     fullgraph,
     lazy_backward,

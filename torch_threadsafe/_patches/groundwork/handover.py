@@ -1,4 +1,4 @@
-"""Passes the blocks that are in force on to the work that their code hands out.
+"""Passes the blocks that are in force, and the `Work` that is being done, on to the work that is handed out.
 
 Only our own context variable is passed on. Copying the whole context would change other libraries.
 """
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..._patch import step
-from ..._primitives import per_thread, scope
+from ..._primitives import per_thread, scope, work
 from ..._primitives.edits import Edits, expect_parameters
 from ..._primitives.forks import ForkSafeLock
 from ..._primitives.per_thread import ThreadState, this_thread
@@ -28,8 +28,10 @@ _POOL_MODULES = ("concurrent.futures.thread", "multiprocessing.pool")
 @step("handover", "threading: Thread.start")
 def threads(edits: Edits, threading: ModuleType) -> None:
     def start(original: Callable[..., None], /, self: Any) -> None:
-        if (blocks := scope.in_force()) and self.ident is None:
-            _cover_run(self, blocks)
+        if self.ident is None:
+            work.begin_with(self)
+            if blocks := scope.in_force():
+                _cover_run(self, blocks)
         original(self)
 
     expect_parameters(threading.Thread.start, "self")
@@ -52,16 +54,30 @@ def _cover_run(thread: Any, blocks: tuple[scope.Block, ...]) -> None:
     thread.run = covered
 
 
+class _EndingFirst:
+    """A work item's view of its future, which ends the task before it wakes whoever waits for the result."""
+
+    def __init__(self, future: Any, task: work.Work) -> None:
+        self._future, self._task = future, task
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("set_result", "set_exception"):
+            self._task.end()
+        return getattr(self._future, name)
+
+
 @step("handover", "concurrent.futures.thread: _WorkItem.run")
 def executors(edits: Edits, module: ModuleType) -> None:
     """Covering the work item, rather than its function, covers the future's callbacks too."""
 
     def submit(wrapped: Any, item: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         wrapped(*args, **kwargs)
-        item._threadsafe_blocks = scope.in_force()
+        item._threadsafe_blocks, item._threadsafe_task = scope.in_force(), work.Work(work.this_work())
 
     def run(wrapped: Any, item: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with scope.covered_by(getattr(item, "_threadsafe_blocks", ())):
+        task = getattr(item, "_threadsafe_task", None) or work.Work(work.MAIN)
+        item.future = _EndingFirst(item.future, task)
+        with scope.covered_by(getattr(item, "_threadsafe_blocks", ())), work.as_task(task):
             wrapped(*args, **kwargs)
 
     edits.wrap(module._WorkItem, "__init__", submit)

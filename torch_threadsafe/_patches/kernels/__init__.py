@@ -1,3 +1,3 @@
 """The autotuners of Triton and Inductor."""
 
-from . import inductor_autotuner, triton_autotuner
+from . import inductor_autotuner, linalg, triton_autotuner, triton_jit

@@ -1,11 +1,10 @@
-"""Process-wide options, switches and generators."""
+"""Process-wide options and switches."""
 
 from . import (
     compiler_options,
     global_settings,
     incurable_races,
     mode_flags,
-    random_streams,
     scoped_switches,
     sdpa_kernel,
     stance,

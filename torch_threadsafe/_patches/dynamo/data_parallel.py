@@ -1,0 +1,76 @@
+"""`nn.DataParallel` runs a copy of a module on a thread for each GPU, and leaves two things behind.
+
+A copy of a compiled module still calls the original, with its weights on the first GPU. And the threads are
+told that autocast is on but not in which dtype, so under bfloat16 they compute in float16, and overflow.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..._patch import Patch
+from ..._primitives.edits import Edits
+from ..._primitives.rewrite import wrap_in_place
+from ..._primitives.scope import Block
+from ..groundwork import SCOPES
+
+patch = Patch(
+    "data_parallel", "nn.DataParallel's replicas are compiled and keep autocast's dtype", uses=SCOPES
+)
+
+
+@patch.step("torch.nn.parallel.parallel_apply: parallel_apply")
+def _autocast_dtype(edits: Edits, module: ModuleType) -> None:
+    def apply(original: Callable[..., Any], /, **arguments: Any) -> Any:
+        dtype = torch.get_autocast_dtype("cuda")
+
+        @contextmanager
+        def with_dtype() -> Iterator[None]:
+            before = torch.get_autocast_dtype("cuda")
+            torch.set_autocast_dtype("cuda", dtype)
+            try:
+                yield
+            finally:
+                torch.set_autocast_dtype("cuda", before)
+
+        with Block() as block:
+            block.on_each_thread = with_dtype
+            return original(**arguments)
+
+    wrap_in_place(edits, module.parallel_apply, apply)
+
+
+@patch.step("torch.nn.modules.module: Module._replicate_for_data_parallel Module._compiled_call_impl")
+def _compiled_in_place(edits: Edits, module: ModuleType) -> None:
+    """For `module.compile()`. The compiled function's closure holds the context that made it."""
+
+    def replicate(original: Callable[..., Any], /, self: Any) -> Any:
+        replica, compiled = original(self), self._compiled_call_impl
+        if inspect.isfunction(compiled) and (
+            context := inspect.getclosurevars(compiled).nonlocals.get("self")
+        ):
+            own: Any = weakref.ref(replica)  # a cycle would keep its weights on the GPU until a collection
+            replica._compiled_call_impl = lambda *args, **kwargs: context(own()._call_impl)(*args, **kwargs)
+        return replica
+
+    wrap_in_place(edits, module.Module._replicate_for_data_parallel, replicate)
+
+
+@patch.step("torch._dynamo.eval_frame: OptimizedModule._replicate_for_data_parallel")
+def _compiled_wrapper(edits: Edits, eval_frame: ModuleType) -> None:
+    """For `torch.compile(module)`. It passes assignments on, so torch's way would edit the original."""
+
+    def replicate(self: Any) -> Any:
+        # The inner module is a stand-in. The caller replaces it with a complete replica afterwards.
+        modules, context = {"_orig_mod": self._orig_mod._replicate_for_data_parallel()}, self.dynamo_ctx
+        replica = object.__new__(type(self))
+        vars(replica).update(vars(self), _modules=modules, _is_replica=True)
+        replica.forward = lambda *args, **kwargs: context(modules["_orig_mod"]).forward(*args, **kwargs)
+        return replica
+
+    edits.replace(eval_frame.OptimizedModule, "_replicate_for_data_parallel", replicate)
