@@ -64,7 +64,7 @@ class Cure(NamedTuple):
         assert re.search(self.symptom, problem.partition("\nTraceback")[0]), problem
 
     def check(self):
-        """To save time this leaves out all the steps together. scripts/leave_out_steps.py takes each alone."""
+        """This leaves out all the steps at once. scripts/leave_out_steps.py takes them one by one."""
         applied = self.scenario.must_pass().applied
         if self.where and applied.intersection(self.steps):
             self.must_fail_without(self.steps)
@@ -88,7 +88,7 @@ def isolated(**options):
 
 
 def as_on_stock(function=None, *, needs="", symptom="Error"):
-    """The function must pass both on stock torch and after install(), and fail without the steps it `needs`."""
+    """The function must pass on stock torch and after install(), and fail without the steps it `needs`."""
     if function is None:
         return functools.partial(as_on_stock, needs=needs, symptom=symptom)
     cure = Cure(Scenario(function), needs.split(), symptom, True)

@@ -79,10 +79,13 @@ def test_default_device_of_another_thread():
 @as_on_stock(needs="scoped_switches.default_device_guard")
 def test_default_device_is_still_guarded():
     compiled = torch.compile(lambda x: torch.ones(x.shape), backend="eager")
+    other = torch.compile(lambda x: x + 1, backend=(backend := Backend()))
     assert compiled(X).device.type == "cpu"
     for device in ("meta", "cpu", "meta"):
         torch.set_default_device(device)
         assert compiled(X).device.type == device
+        other(X)
+    assert backend.compiles == 2
     torch.set_default_device(None)
     assert compiled(X).device.type == "cpu"
 

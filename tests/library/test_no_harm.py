@@ -25,7 +25,7 @@ import torch_threadsafe
 from torch_threadsafe._check.harness import TIMEOUT, Worker
 from torch_threadsafe._check.races import Backend
 
-from .support import TORCH, isolated, on_autograd_thread
+from .support import TORCH, cured_by, on_autograd_thread
 
 DEPTH = 4
 STANCES = ["default", "force_eager", "eager_on_recompile"]
@@ -192,18 +192,33 @@ def interpret(pipe, installed):
 
 
 class Programs(RuleBasedStateMachine):
-    pipes = ()
+    """The two processes serve one program after another. After a failure, new ones are started."""
+
+    children, pipes = [], []
 
     def __init__(self):
         super().__init__()
         self.levels = [SimpleNamespace(carrier="main", blocks=0)]
+        if not self.children:
+            context = multiprocessing.get_context("fork")
+            for installed in (False, True):
+                ours, theirs = context.Pipe()
+                self.pipes.append(ours)
+                self.children.append(context.Process(target=interpret, args=(theirs, installed), daemon=True))
+                self.children[-1].start()
+            self.compare()
 
     @classmethod
-    def compare(cls):
-        assert all(pipe.poll(TIMEOUT) for pipe in cls.pipes), "a program hung"
-        stock, installed = (pipe.recv() for pipe in cls.pipes)
-        assert isinstance(stock, dict), stock
-        assert installed == stock, f"they differ: {installed} after install(), {stock} on stock"
+    def stop(cls):
+        while cls.children:
+            cls.children.pop().kill()
+        cls.pipes.clear()
+
+    def compare(self):
+        stock, installed = (pipe.recv() if pipe.poll(TIMEOUT) else "it hung" for pipe in self.pipes)
+        if installed != stock or not isinstance(stock, dict):
+            self.stop()
+            raise AssertionError(f"they differ: {installed} after install(), {stock} on stock")
 
     def send(self, *instruction):
         for pipe in self.pipes:
@@ -245,23 +260,17 @@ class Programs(RuleBasedStateMachine):
         self.send("return")
 
     def teardown(self):
-        while self.levels:
+        while self.levels and self.children:
             self.finish()
 
 
-@isolated(installed=False, seconds=300)
+@cured_by("handover.executors", "they differ", installed=False, seconds=300)
 def test_programs_that_take_turns_agree():
-    context, children = multiprocessing.get_context("fork"), []
-    for installed in (False, True):
-        ours, theirs = context.Pipe()
-        children.append(context.Process(target=interpret, args=(theirs, installed), daemon=True))
-        children[-1].start()
-        Programs.pipes += (ours,)
+    options = {"derandomize": True, "deadline": None, "database": None, "phases": [Phase.generate]}
+    limits = {"max_examples": 200, "stateful_step_count": 40, "suppress_health_check": list(HealthCheck)}
     try:
-        Programs.compare()
-        options = {"derandomize": True, "deadline": None, "database": None, "phases": [Phase.generate]}
-        limits = {"max_examples": 200, "stateful_step_count": 40, "suppress_health_check": list(HealthCheck)}
-        run_state_machine_as_test(Programs, settings=settings(**options, **limits))
+        run_state_machine_as_test(
+            Programs, settings=settings(**options, **limits, report_multiple_bugs=False)
+        )
     finally:
-        for child in children:
-            child.kill()
+        Programs.stop()

@@ -80,12 +80,12 @@ def test_summary_of_the_options_is_never_another_threads(step):
 
     @contextlib.contextmanager
     def patched():
-        with torch._dynamo.config.patch(recompile_limit=3):
+        with torch._dynamo.config.patch(specialize_int=True):
             assert summary() != before, "it was stale"
             yield
 
     assert beside(patched, summary) == before, "it was stale"
-    Worker(lambda: setattr(torch._dynamo.config, "recompile_limit", 5)).result()
+    Worker(lambda: setattr(torch._dynamo.config, "specialize_int", True)).result()
     assert summary() != before, "it was stale"
 
 

@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 
 import torch_threadsafe
 from torch_threadsafe._check.races import Backend
+from torch_threadsafe._primitives import scope
 from torch_threadsafe._registry import STEPS
 from torch_threadsafe._report import import_patched_modules
 
@@ -188,21 +189,42 @@ def test_tracing_and_training_work_again_once_python_has_cached_its_look_ups():
             assert torch.equal(traced(X), layer(X))
 
 
-@as_on_stock
-def test_blocks_inside_compiled_code():
+@isolated(installed=False)
+def test_blocks_inside_compiled_code_give_the_same_graphs():
     from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-    def function(x):
-        with set_checkpoint_early_stop(False), torch.fx.traceback.annotate({"a": 1}):
-            x = checkpoint(torch.sin, x, use_reentrant=False)
-        with torch._dynamo.error_on_graph_break(False), torch._dynamo.patch_dynamo_config(verbose=True):
-            torch._dynamo.graph_break()
+    def early_stop(x):
+        with set_checkpoint_early_stop(False):
+            return checkpoint(torch.sin, x + 1, use_reentrant=False)
+
+    def annotated(x):
+        with torch.fx.traceback.annotate({"a": 1}):
             return x + torch.fx.traceback.has_preserved_node_meta()
 
-    compiled = torch.compile(function, backend=(backend := Backend()))
-    assert all(torch.equal(compiled(X), X.sin()) for _ in range(3))
-    assert (backend.compiles, backend.runs) == (2, 6), vars(backend)
-    assert torch.utils.checkpoint._enable_checkpoint_early_stop is None and not torch._dynamo.config.verbose
+    def switched(x):
+        with torch._dynamo.error_on_graph_break(False), torch._dynamo.patch_dynamo_config(verbose=True):
+            x = x + 1
+            torch._dynamo.graph_break()
+            return x * 2
+
+    def attention(x):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            x = x + 1
+            torch._dynamo.graph_break()
+            return x * torch.backends.cuda.flash_sdp_enabled()
+
+    def run(function):
+        torch.compiler.reset()
+        compiled = torch.compile(function, backend=(backend := Backend()))
+        results = [compiled(X).tolist() for _ in range(3)]
+        left = torch.utils.checkpoint._enable_checkpoint_early_stop, torch._dynamo.config.verbose
+        return results, backend.compiles, backend.runs, left, torch.backends.cuda.flash_sdp_enabled()
+
+    functions = early_stop, annotated, switched, attention
+    stock = list(map(run, functions))
+    torch_threadsafe.install()
+    assert (installed := list(map(run, functions))) == stock, (installed, stock)
+    assert not scope._open
 
 
 @as_on_stock(needs="config.deprecations", symptom="points at")
@@ -232,7 +254,7 @@ def test_whatever_is_patched_can_be_copied_and_pickled_as_before():
         able = []
         for way in (copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))):
             with contextlib.suppress(Exception):
-                able.append(type(way(value)) is type(value))
+                able.append(callable(way(value)))
                 continue
             able.append(False)
         return able

@@ -88,6 +88,7 @@ BLOCKS = {
 def test_block_of_a_load_covers_its_own_work(step):
     name, as_usual = BLOCKS[step]
     context = pkgutil.resolve_name(f"transformers.{name}")
+    assert as_usual()
     with context():
         assert not as_usual() and not Worker(as_usual).result()
     assert beside(context, as_usual), "it reached another thread"

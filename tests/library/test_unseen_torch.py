@@ -122,6 +122,7 @@ def test_absent_name_is_no_loss_only_in_releases_that_are_known_not_to_have_it()
     PATCHES["settings"].step("torch: _gone", name="old", until="2.0")(lambda edits: None)
     install(strict=True)
     assert step_states()["settings.old"] is State.NOT_NEEDED
+    torch_threadsafe.uninstall()
     PATCHES["settings"].step("torch: _gone", name="new", since="2.0")(lambda edits: None)
     with pytest.raises(UnsupportedError, match="_gone"):
         install(strict=True)

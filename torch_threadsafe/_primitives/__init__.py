@@ -7,6 +7,7 @@ The three cures:
 
 How they are put into torch:
     edits, rewrite      Changes to attributes and to functions' code, which can be undone.
+    source              The new code for those functions.
     module_globals      Puts a scoped or per-thread value in the place of a module's global.
 
 What they stand on:

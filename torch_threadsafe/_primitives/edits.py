@@ -4,6 +4,7 @@ import copy
 import inspect
 import pkgutil
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import wrapt
@@ -22,7 +23,8 @@ class _PassesForAFunction:
     def __reduce_ex__(self: Any, protocol: object) -> Any:
         if (instance := getattr(self, "_self_instance", None)) is not None:
             return getattr, (instance, self.__name__)
-        return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+        unbound = self._self_parent if isinstance(self, _BoundWrapped) else self
+        return pkgutil.resolve_name, (":".join(unbound._self_address),)
 
     def __copy__(self) -> Any:
         return self
@@ -41,6 +43,13 @@ class _Wrapped(_PassesForAFunction, wrapt.FunctionWrapper):  # type: ignore[type
     __bound_function_wrapper__ = _BoundWrapped
 
 
+def _address(target: Any, name: str) -> tuple[str, str]:
+    """The module and qualified name under which pickle finds `target.name`."""
+    if isinstance(target, type):
+        return target.__module__, f"{target.__qualname__}.{name}"
+    return getattr(target, "__name__", ""), name
+
+
 class Edits:
     """A stack of changes, undone last first."""
 
@@ -53,6 +62,8 @@ class Edits:
     def replace(self, target: object, name: str, value: object) -> None:
         """Set an attribute that must exist already."""
         getattr(target, name)
+        if type(value) is FunctionType and isinstance(target, type | ModuleType):
+            value.__module__, value.__qualname__ = _address(target, name)  # so that it can be pickled
         self.add(target, name, value)
 
     def add(self, target: object, name: str, value: object) -> None:
@@ -73,6 +84,7 @@ class Edits:
     def wrap(self, target: object, name: str, wrapper: Wrapper) -> None:
         """Wrap a function or method that callers look up afresh and that Dynamo does not trace."""
         handle = wrapt.wrap_object(target, name, _Wrapped, (wrapper,))
+        handle._self_address = _address(target, name)
         self.on_undo(lambda: wrapt.unwrap_object(target, name, handle, missing_ok=True))
 
     def mark(self) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 from . import scope
 from .edits import Edits
 from .per_thread import PerThread, this_thread
-from .rewrite import Attribute, functions_of, redirect, uses
+from .rewrite import Attribute, functions_of, names_in, redirect
 from .threads import other_threads
 
 
@@ -73,7 +73,7 @@ def redirect_users(
 ) -> None:
     """Redirect the globals in `targets` in all functions of `module`. Only `hot` ones keep `only_if`."""
     for function in functions_of(module):
-        if used := {name: target for name, target in targets.items() if uses(function, name)}:
+        if used := {name: targets[name] for name in names_in(function).intersection(targets)}:
             plain = {name: target._replace(only_if=None) for name, target in used.items()}
             redirect(edits, function, used if function.__name__ in hot else plain)
 

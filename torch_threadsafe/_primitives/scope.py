@@ -98,6 +98,10 @@ class Block:
         self.end()
 
 
+def _nothing() -> None:
+    pass
+
+
 class Scoped(Generic[_T]):
     """A value that a block can override. Code outside all such blocks sees `shared`.
 
@@ -106,7 +110,7 @@ class Scoped(Generic[_T]):
             A patch uses it to keep its stand-ins in place only while there are `blocks`.
     """
 
-    def __init__(self, shared: _T, on_change: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, shared: _T, on_change: Callable[[], object] = _nothing) -> None:
         self.shared, self.on_change = shared, on_change
         self.blocks: list[Block] = []  # the open blocks that hold this value, whomever they cover
 

@@ -16,3 +16,6 @@ SCOPES = (*PER_THREAD, handover.threads, handover.executors, handover.thread_poo
 
 MODULE_GLOBALS = (dynamo_support.accept_imported_modules, dynamo_support.accept_sourceless_modules)
 """For either kind of value in the place of a module's global."""
+
+WITH_DYNAMO = "torch._dynamo"
+"""Among what a step touches: its code is only ever run once Dynamo is loaded, so `install()` need not pay."""

@@ -8,7 +8,8 @@ from ..._patch import step
 from ..._primitives.edits import Edits
 from ..._primitives.lock import compile_lock
 from ..._primitives.module_globals import PerThreadModule
-from ..._primitives.rewrite import code_tree, functions_of
+from ..._primitives.rewrite import functions_of
+from ..._primitives.source import code_tree
 
 C_EVAL_FRAME = "torch._C._dynamo.eval_frame"
 STRATEGIES = f"{C_EVAL_FRAME}: _FrameAction _FrameExecStrategy set_code_exec_strategy"

@@ -16,7 +16,8 @@ from ..._patch import Patch
 from ..._primitives import scope
 from ..._primitives.edits import Edits, subclasses
 from ..._primitives.forks import ForkSafeLock
-from ..._primitives.rewrite import code_tree, keep_warning_location, wrap_in_place
+from ..._primitives.rewrite import keep_warning_location, wrap_in_place
+from ..._primitives.source import code_tree
 from ..groundwork import SCOPES
 
 patch = Patch(

@@ -94,15 +94,20 @@ class _Mode(TorchFunctionMode):
         result = func(*args, **kwargs)
         if not isinstance(result, torch.Tensor) or result.dtype is not _real_dtype():
             return result
-        # The result is a float although no argument was. Casting it would round twice, so compute it again.
-        if func in _CONVERTERS or not any(isinstance(arg, torch.Tensor) for arg in args):
-            return func(*args, **kwargs | {"dtype": dtype})
-        return func(*(arg.to(dtype) if _is_promoted(arg, func) else arg for arg in args), **kwargs).to(dtype)
+        try:
+            return _compute_in(dtype, func, args, kwargs)
+        except (TypeError, RuntimeError):  # it takes no dtype, so its result's is not the default's doing
+            return result
 
 
-def _is_promoted(argument: object, func: Callable[..., Any]) -> bool:
-    """Whether torch converts this argument to the result's dtype. A mask stays a mask."""
-    return isinstance(argument, torch.Tensor) and not (argument.dtype is torch.bool and func is torch.where)
+def _compute_in(dtype: torch.dtype, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    """Repeat a call that made floats of numbers or integer tensors. Casting its result would round twice."""
+    if func is torch.where:
+        mask, *choices = args
+        return func(mask, *(torch.as_tensor(choice, dtype=dtype, device=mask.device) for choice in choices))
+    if func in _CONVERTERS or not any(isinstance(arg, torch.Tensor) for arg in args):
+        return func(*args, **kwargs | {"dtype": dtype})
+    return func(*(arg.to(dtype) if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
 
 
 def _decides_dtype(argument: object) -> bool:

@@ -16,7 +16,7 @@ from ..._patch import Patch, Unrecognised
 from ..._primitives.edits import Edits
 from ..._primitives.rewrite import functions_of, redirect, uses, wrap_in_place
 from ..._primitives.threads import Activity
-from ..groundwork import OUR_FRAMES
+from ..groundwork import OUR_FRAMES, WITH_DYNAMO
 from .random_streams import WITHOUT_MODES, without_modes
 
 patch = Patch("limits", "warns when the program meets a race that has no cure", uses=OUR_FRAMES)
@@ -62,7 +62,7 @@ def _compiled_autograd(edits: Edits, compiled_autograd: ModuleType) -> None:
     _warn_if_others_run(edits, compiled_autograd._enable, _COMPILED_AUTOGRAD)
 
 
-@patch.step("torch.utils.checkpoint", WITHOUT_MODES)
+@patch.step("torch.utils.checkpoint", WITHOUT_MODES, WITH_DYNAMO)
 def _checkpoint(edits: Edits, checkpoint: ModuleType) -> None:
     functions = [function for function in functions_of(checkpoint) if uses(function, "fork_rng")]
     if not functions:

@@ -16,7 +16,7 @@ from ..._primitives import scope
 from ..._primitives.edits import Edits
 from ..._primitives.module_globals import make_per_thread, make_scoped
 from ..._primitives.rewrite import wrap_in_place
-from ..groundwork import MODULE_GLOBALS, SCOPES
+from ..groundwork import MODULE_GLOBALS, SCOPES, WITH_DYNAMO
 
 patch = Patch(
     "scoped_switches",
@@ -31,10 +31,10 @@ def _as_block(original: Callable[..., Iterator[Any]], /, **arguments: Any) -> It
     return scope.yield_as_block(original(**arguments))
 
 
-def _switch(name: str, module_name: str, global_name: str, manager: str) -> None:
+def _switch(name: str, module_name: str, global_name: str, manager: str, *also: str) -> None:
     """A global that one `@contextmanager` of the same module sets and restores."""
 
-    @patch.step(f"{module_name}: {global_name} {manager}.__wrapped__", name=name)
+    @patch.step(f"{module_name}: {global_name} {manager}.__wrapped__", *also, name=name)
     def apply(edits: Edits, module: ModuleType) -> None:
         make_scoped(edits, module, global_name)
         wrap_in_place(edits, getattr(module, manager).__wrapped__, _as_block)
@@ -43,10 +43,16 @@ def _switch(name: str, module_name: str, global_name: str, manager: str) -> None
 _CHECKPOINT, _LAZY, _TRACEBACK = "torch.utils.checkpoint", "torch.fx._lazy_graph_module", "torch.fx.traceback"
 _switch("checkpoint_debug", _CHECKPOINT, "_checkpoint_debug_enabled", "set_checkpoint_debug_enabled")
 _switch("checkpoint_early_stop", _CHECKPOINT, "_enable_checkpoint_early_stop", "set_checkpoint_early_stop")
-_switch("lazy_graphs", _LAZY, "_use_lazy_graph_module_flag", "_use_lazy_graph_module")
-_switch("no_lazy_graphs", _LAZY, "_force_skip_lazy_graph_module_flag", "_force_skip_lazy_graph_module")
-_switch("replay_node", _TRACEBACK, "current_replay_node", "set_current_replay_node")
-_switch("sequence_numbers", _TRACEBACK, "_should_preserve_node_meta", "_preserve_node_seq_nr")
+_switch("lazy_graphs", _LAZY, "_use_lazy_graph_module_flag", "_use_lazy_graph_module", WITH_DYNAMO)
+_switch(
+    "no_lazy_graphs",
+    _LAZY,
+    "_force_skip_lazy_graph_module_flag",
+    "_force_skip_lazy_graph_module",
+    WITH_DYNAMO,
+)
+_switch("replay_node", _TRACEBACK, "current_replay_node", "set_current_replay_node", WITH_DYNAMO)
+_switch("sequence_numbers", _TRACEBACK, "_should_preserve_node_meta", "_preserve_node_seq_nr", WITH_DYNAMO)
 
 
 @patch.step(
@@ -57,8 +63,9 @@ def _annotations(edits: Edits, traceback: ModuleType) -> None:
     meta, _ = make_scoped(edits, traceback, "current_meta", "should_preserve_node_meta")
 
     def with_own_meta(original: Callable[..., Iterator[None]], /, **arguments: Any) -> Iterator[None]:
-        # The dict is changed in place, so the block needs a copy.
-        return scope.yield_as_block(original(**arguments), {meta: meta.get().copy()})
+        # The dict and its annotations are changed in place, so the block needs copies.
+        own = {key: value.copy() if key == "custom" else value for key, value in meta.get().copy().items()}
+        return scope.yield_as_block(original(**arguments), {meta: own})
 
     for manager in (traceback.annotate, traceback.preserve_node_meta):
         wrap_in_place(edits, manager.__wrapped__, with_own_meta)

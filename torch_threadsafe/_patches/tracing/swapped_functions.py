@@ -18,7 +18,7 @@ from ..._patch import Patch
 from ..._primitives.edits import Edits
 from ..._primitives.rewrite import redirect
 from ..._primitives.swap import own, swapped
-from ..groundwork import SCOPES
+from ..groundwork import SCOPES, WITH_DYNAMO
 
 patch = Patch(
     "swapped_functions",
@@ -57,13 +57,13 @@ def _generated_code(edits: Edits, convert_frame: ModuleType, graph_module: Modul
     redirect(edits, convert_frame.trace_frame, {"torch.fx.graph_module._forward_from_src": target})
 
 
-@patch.step("torch._higher_order_ops.torchbind: enable_torchbind_tracing.__wrapped__")
+@patch.step("torch._higher_order_ops.torchbind: enable_torchbind_tracing.__wrapped__", WITH_DYNAMO)
 def _script_methods(edits: Edits, torchbind: ModuleType) -> None:
     target = own(torch.ScriptMethod, "__call__")
     redirect(edits, torchbind.enable_torchbind_tracing.__wrapped__, {"torch.ScriptMethod.__call__": target})
 
 
-@patch.step("torch.compiler: _patch_autograd_grad.__wrapped__", since="2.12")
+@patch.step("torch.compiler: _patch_autograd_grad.__wrapped__", WITH_DYNAMO, since="2.12")
 def _grad(edits: Edits, compiler: ModuleType) -> None:
     targets = {"torch.autograd.grad": own(torch.autograd, "grad")}
     redirect(edits, compiler._patch_autograd_grad.__wrapped__, targets)
@@ -73,6 +73,7 @@ def _grad(edits: Edits, compiler: ModuleType) -> None:
     "torch.compiler: _patch_engine_backward.__wrapped__",
     "torch.autograd: _engine_run_backward",
     "torch.autograd.graph: _engine_run_backward",
+    WITH_DYNAMO,
     since="2.13",
 )
 def _backward(edits: Edits, compiler: ModuleType, autograd: ModuleType, graph: ModuleType) -> None:
