@@ -292,7 +292,7 @@ def test_random_operators_pause_at_the_gate_and_are_otherwise_unchanged():
         return [torch.randn(3), torch.randint(9, (3,), generator=own), torch.randperm(3), compiled(X)]
 
     want, draws.on_cpu.outer = draw(), turns.gate  # as for CUDA's
-    draws.on_cpu.hold(turns.gate)
+    draws.kernels.hold(turns.gate)
     torch.compiler.reset()
     assert all(map(torch.equal, draw(), want))
     turns.gate.close()

@@ -335,7 +335,7 @@ def test_draws_are_intercepted_only_while_that_is_of_use():
     idle_thread()
     torch.manual_seed(2)
     assert draw_for_a_while() == numbers(2, 300)
-    assert not intercepting() and not draws.on_cpu.holders
+    assert not intercepting() and not draws.kernels.holders
 
 
 @as_on_stock

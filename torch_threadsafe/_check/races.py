@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import checkpoint
 
 from .harness import Gate, Worker, race
 
@@ -168,6 +169,32 @@ def random_numbers_beside_compile() -> None:
     expect(not set(during) & set(draw()), "the same numbers were drawn twice")
 
 
+def seeded_threads() -> None:
+    """Two threads that each seed and draw."""
+    gate = Gate()
+
+    def draw(seed: int) -> float:
+        torch.manual_seed(seed)
+        gate()
+        return torch.rand(()).item()
+
+    alone = draw(1), draw(2)
+    expect(race(lambda: draw(1), gate, lambda: draw(2)) == alone, "a thread drew another's numbers")
+
+
+def checkpoint_beside_draws() -> None:
+    """Checkpointed dropout while another thread draws."""
+
+    def block(x: torch.Tensor) -> torch.Tensor:
+        gate()
+        return torch.nn.functional.dropout(x)
+
+    gate, x = Gate(), torch.ones(256, requires_grad=True)
+    y, _ = race(lambda: checkpoint(block, x, use_reentrant=False), gate, lambda: torch.rand(9))
+    y.sum().backward()
+    expect(x.grad is not None and torch.equal(x.grad, y), "the gradient is that of another mask")
+
+
 def setting_beside_compile() -> None:
     """A default dtype set during a compile."""
     gate = Gate()
@@ -231,6 +258,8 @@ RACES = (
     cold_start,
     first_backward,
     random_numbers_beside_compile,
+    seeded_threads,
+    checkpoint_beside_draws,
     setting_beside_compile,
     config_in_threads,
     stance_block_beside_call,

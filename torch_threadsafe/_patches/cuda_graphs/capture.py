@@ -38,7 +38,7 @@ def _generator_has_one_capture_state() -> bool:
 def _see_all_draws() -> None:
     """From now on other threads' draws pause during a capture, and take turns with replays."""
     if _generator_has_one_capture_state():
-        draws.on_cuda.hold(gate)
+        draws.kernels.hold(gate)
 
 
 @step("cuda_capture", "torch.cuda.graphs: CUDAGraph.replay", draws.DISPATCHER)
@@ -48,7 +48,7 @@ def replays(edits: Edits, graphs: ModuleType) -> None:
     Also, all graphs on a device read their seed from one tensor, which each such replay fills first.
     """
     _needs_cuda()
-    original, operators, threads_seen = graphs.CUDAGraph.replay, draws.on_cuda, 0
+    original, turns, threads_seen = graphs.CUDAGraph.replay, draws.on_cuda, 0
     if getattr(original, "__code__", None) and original.__code__.co_names == ("super", "replay"):
         original = graphs.CUDAGraph.__base__.replay  # it only passes the call on, so ours can take its place
 
@@ -65,11 +65,11 @@ def replays(edits: Edits, graphs: ModuleType) -> None:
                 _see_all_draws()
         device = getattr(graph, "_threadsafe_device", torch.cuda.current_device())
         generator, stream = torch.cuda.default_generators[device], torch.cuda.current_stream(device)
-        with gate, operators.lock:
+        with gate, turns.lock:
             thread, earlier_stream = _last_to_draw.get(device, (None, stream))
             if thread != threading.get_ident() and earlier_stream != stream:
                 stream.wait_stream(earlier_stream)
-            operators.before(device)
+            turns.before(device)
             offset = generator.get_offset()
             original(graph)
             graph._threadsafe_draws = generator.get_offset() != offset
@@ -78,9 +78,9 @@ def replays(edits: Edits, graphs: ModuleType) -> None:
 
     edits.add(graphs.CUDAGraph, "_threadsafe_draws", _UNKNOWN)
     edits.replace(graphs.CUDAGraph, "replay", replay)
-    edits.replace(operators, "outer", gate)
-    edits.on_undo(operators.remove_kernels)
-    edits.on_undo(lambda: operators.holders.discard(gate))
+    edits.replace(turns, "outer", gate)
+    edits.on_undo(draws.kernels.remove)
+    edits.on_undo(lambda: draws.kernels.holders.discard(gate))
 
 
 patch = Patch(

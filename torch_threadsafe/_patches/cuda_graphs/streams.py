@@ -85,7 +85,7 @@ def _take_lane(device: torch.device) -> _Lane:
     """A new thread inherits an ended thread's handle. Give it that thread's lane, so that none pile up."""
     with recording:
         lanes = [lane for lane in _idle if lane.stream.device == device]
-        if any(lane.handles for lane in lanes):
+        if has_company() or any(lane.handles for lane in lanes):
             with torch.cuda.stream(torch.cuda.default_stream(device)):  # asking makes a workspace there
                 handle = torch.cuda.current_blas_handle()
             lanes = [lane for lane in lanes if handle in lane.handles or not lane.handles]

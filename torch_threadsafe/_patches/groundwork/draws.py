@@ -17,7 +17,7 @@ from ..._primitives.threads import while_others_wait
 
 DISPATCHER = (
     "torch._C: DispatchKey.BackendSelect _dispatch_keyset_full_after _dispatch_has_kernel_for_dispatch_key "
-    "_dispatch_get_registrations_for_dispatch_key _get_schema"
+    "_dispatch_get_registrations_for_dispatch_key _get_schema DisableTorchFunction"
 )
 CPU = -1
 """Stands for the CPU where other numbers are CUDA devices."""
@@ -26,21 +26,37 @@ _DRAIN_SECONDS = 0.05
 _LEAST_PATIENCE, _MOST_PATIENCE = 64, 1 << 16
 
 
-class RandomOperators:
-    """The operators of one backend that draw random numbers."""
+class Turns:
+    """How the draws of one kind of device take turns."""
 
-    def __init__(self, backend: str) -> None:
+    def __init__(self) -> None:
         self.lock = ForkSafeLock()
         """Held during a draw. torch's own lock on a generator does not reach from one call to the next."""
         self.outer: AbstractContextManager[None] = nullcontext()
-        """Entered before the lock."""
+        """Entered before the lock, and also for a draw from a generator of the program's own."""
         self.before: Callable[[int], None] = lambda device: None
         """Called under the lock."""
+
+
+on_cpu, on_cuda = Turns(), Turns()
+
+
+def turns(device: int) -> Turns:
+    return on_cpu if device == CPU else on_cuda
+
+
+def generator(device: int) -> Any:
+    return torch.default_generator if device == CPU else torch.cuda.default_generators[device]
+
+
+class Kernels:
+    """Our kernels. Each serves both kinds of device, since an operator has one place for them."""
+
+    def __init__(self) -> None:
         self.holders: set[object] = set()
-        self._backend = backend
-        self._changing = ForkSafeLock()  # held while kernels come or go; taken after `lock` or without it
+        self._changing = ForkSafeLock()  # held while kernels come or go; never waited for under a draw's lock
         self._library: Any = None
-        self._kernels: list[object] = []  # kept for good: a thread may remove the one that it is running
+        self._kept: list[object] = []  # for good: a thread may remove the kernel that it is running
         self._idle_draws, self._patience = 0, _LEAST_PATIENCE
 
     def hold(self, holder: object) -> None:
@@ -49,9 +65,9 @@ class RandomOperators:
             self.holders.add(holder)
             self._idle_draws = 0
             if self._library is None:
-                self._add_kernels()
+                self._add()
 
-    def remove_kernels(self) -> bool:
+    def remove(self) -> bool:
         """The dispatcher can take a kernel in while other threads use its operator, but not take one out."""
         if not self._changing.acquire(blocking=False):
             return False
@@ -63,78 +79,75 @@ class RandomOperators:
         finally:
             self._changing.release()
 
-    @functools.cached_property
-    def _operators(self) -> list[Any]:
-        """Factories have a kernel of their own at BackendSelect, and draw through one of these."""
-        found = []
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key(self._backend):
-            if not name.startswith("aten::") or torch._C._dispatch_has_kernel_for_dispatch_key(
-                name, "BackendSelect"
-            ):
-                continue
-            packet, _, overload = name.partition(".")
-            # On the CPU, whatever draws takes a generator. Attention has the tag too, but never draws there.
-            if self._backend == "CPU" and "Generator" not in str(torch._C._get_schema(packet, overload)):
-                continue
-            operator = getattr(getattr(torch.ops.aten, packet.removeprefix("aten::")), overload or "default")
-            if torch.Tag.nondeterministic_seeded in operator.tags:
-                found.append(operator)
-        return found
-
-    def _add_kernels(self) -> None:
-        # Every call passes BackendSelect, after modes, subclasses and autograd have had their turn.
-        self._library = torch.library.Library("aten", "IMPL")
-        for operator in self._operators:
-            self._library.impl(operator, self._kernel(operator), "BackendSelect", with_keyset=True)
-            self._kernels.append(torch.library.get_kernel(operator, "BackendSelect"))
-        if not while_others_wait(int):
-            time.sleep(_DRAIN_SECONDS)  # for draws that were already past this point
-
-    def _kernel(self, operator: Any) -> Callable[..., Any]:
-        keys = torch._C.DispatchKey
-        backend, below = (
-            getattr(keys, self._backend),
-            torch._C._dispatch_keyset_full_after(keys.BackendSelect),
-        )
-        names, redispatch = [argument.name for argument in operator._schema.arguments], operator.redispatch
-        place = names.index("generator") if "generator" in names else len(names)
-        is_cpu = self._backend == "CPU"
-
-        def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not self.holders:
-                self._count_idle_draw()
-            if not keyset.has(backend):
-                return redispatch(keyset & below, *args, **kwargs)
-            device = CPU if is_cpu else _cuda_device(*args, *kwargs.values())
-            given = args[place] if place < len(args) else kwargs.get("generator")
-            with self.outer:
-                if given is not None and given._cdata != generator(device)._cdata:  # the program's own
-                    return redispatch(keyset & below, *args, **kwargs)
-                with self.lock:
-                    self.before(device)
-                    return redispatch(keyset & below, *args, **kwargs)
-
-        return kernel
-
-    def _count_idle_draw(self) -> None:
+    def count_idle_draw(self) -> None:
         self._idle_draws += 1
         if self._idle_draws >= self._patience:
             self._idle_draws = 0
-            if self.remove_kernels():  # A program that needs them again and again gets to keep them.
+            if self.remove():  # A program that needs them again and again gets to keep them.
                 self._patience = min(2 * self._patience, _MOST_PATIENCE)
+
+    def _add(self) -> None:
+        # Every call passes BackendSelect, after modes, subclasses and autograd have had their turn.
+        self._library = torch.library.Library("aten", "IMPL")
+        for operator in _random_operators():
+            self._library.impl(operator, _kernel(operator), "BackendSelect", with_keyset=True)
+            self._kept.append(torch.library.get_kernel(operator, "BackendSelect"))
+        if not while_others_wait(int):
+            time.sleep(_DRAIN_SECONDS)  # for draws that were already past this point
+
+
+kernels = Kernels()
+
+
+@functools.cache
+def _random_operators() -> list[Any]:
+    """Factories have a kernel of their own at BackendSelect, and draw through one of these."""
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    with_cuda, found = set(registered("CUDA")), []
+    for name in sorted(with_cuda.union(registered("CPU"))):
+        if not name.startswith("aten::") or torch._C._dispatch_has_kernel_for_dispatch_key(
+            name, "BackendSelect"
+        ):
+            continue
+        packet, _, overload = name.partition(".")
+        if name in with_cuda or "Generator" in str(torch._C._get_schema(packet, overload)):
+            operator = getattr(getattr(torch.ops.aten, packet.removeprefix("aten::")), overload or "default")
+            if torch.Tag.nondeterministic_seeded in operator.tags:
+                found.append(operator)
+    return found
+
+
+def _kernel(operator: Any) -> Callable[..., Any]:
+    keys = torch._C.DispatchKey
+    cpu, cuda, below = keys.CPU, keys.CUDA, torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+    names, redispatch = [argument.name for argument in operator._schema.arguments], operator.redispatch
+    # On the CPU, whatever draws takes a generator. Attention has the tag too, but never draws there.
+    takes_generator = "generator" in names
+    place = names.index("generator") if takes_generator else len(names)
+
+    def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not kernels.holders:
+            kernels.count_idle_draw()
+        if keyset.has(cuda):
+            device, turn = _cuda_device(*args, *kwargs.values()), on_cuda
+        elif takes_generator and keyset.has(cpu):
+            device, turn = CPU, on_cpu
+        else:
+            return redispatch(keyset & below, *args, **kwargs)
+        given = args[place] if place < len(args) else kwargs.get("generator")
+        with turn.outer:
+            if given is not None and given._cdata != generator(device)._cdata:
+                return redispatch(keyset & below, *args, **kwargs)
+            with turn.lock:
+                turn.before(device)
+                return redispatch(keyset & below, *args, **kwargs)
+
+    return kernel
 
 
 def _cuda_device(*arguments: object) -> int:
-    on_gpu = (a.get_device() for a in arguments if isinstance(a, torch.Tensor) and a.is_cuda)
-    return next(on_gpu, torch.cuda.current_device())
-
-
-def generator(device: int) -> Any:
-    return torch.default_generator if device == CPU else torch.cuda.default_generators[device]
-
-
-on_cpu, on_cuda = RandomOperators("CPU"), RandomOperators("CUDA")
-
-
-def operators(device: int) -> RandomOperators:
-    return on_cpu if device == CPU else on_cuda
+    with torch._C.DisableTorchFunction():
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor) and argument.is_cuda:
+                return argument.get_device()
+    return torch.cuda.current_device()

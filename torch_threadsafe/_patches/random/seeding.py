@@ -25,7 +25,7 @@ class _CallersGenerator:
         return streams.save(self._device)
 
     def initial_seed(self) -> Any:
-        with draws.operators(self._device).lock:
+        with draws.turns(self._device).lock:
             streams.current(self._device).load()
             return draws.generator(self._device).initial_seed()
 
@@ -52,7 +52,6 @@ class _CallersGenerator:
 @patch.step(
     "torch.random: default_generator get_rng_state set_rng_state",
     draws.DISPATCHER,
-    "torch._C: DisableTorchFunction",
 )
 def cpu(edits: Edits, random: ModuleType) -> None:
     _use_streams(edits, draws.on_cpu)
@@ -61,9 +60,9 @@ def cpu(edits: Edits, random: ModuleType) -> None:
             redirect(edits, function, {"default_generator": _CallersGenerator(draws.CPU)})
 
 
-def _use_streams(edits: Edits, operators: draws.RandomOperators) -> None:
-    edits.replace(operators, "before", streams.before_draw)
-    edits.on_undo(operators.remove_kernels)
+def _use_streams(edits: Edits, turns: draws.Turns) -> None:
+    edits.replace(turns, "before", streams.before_draw)
+    edits.on_undo(draws.kernels.remove)
 
 
 class _Queued(threading.local):

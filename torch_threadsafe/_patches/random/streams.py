@@ -30,7 +30,7 @@ from ..._primitives.scope import Block, Scoped
 from ..._primitives.threads import is_only_thread
 from ..cuda_graphs.capture import replays
 from ..groundwork import SCOPES
-from ..groundwork.draws import CPU, generator, on_cpu, on_cuda, operators
+from ..groundwork.draws import CPU, generator, kernels, on_cuda, turns
 
 patch = Patch(
     "random_streams",
@@ -40,7 +40,7 @@ patch = Patch(
 
 
 class Stream:
-    """All but `device` and `number` is protected by the lock of the device's operators."""
+    """All but `device` and `number` is protected by the lock on the device's draws."""
 
     def __init__(self, device: int, number: int) -> None:
         self.device = device
@@ -79,7 +79,7 @@ class Stream:
         if _loaded.get(self.device) is self:
             (successor if successor.is_open else shared(self.device)).load()
         self.is_open = False
-        operators(self.device).holders.discard(self)
+        kernels.holders.discard(self)
 
 
 def _give(real: torch.Generator, state: torch.Tensor | int) -> None:
@@ -125,18 +125,18 @@ def before_draw(device: int) -> None:
 @contextmanager
 def seeding(device: int) -> Iterator[Stream]:
     """Yield the stream that the caller may overwrite, under the lock, and loaded if it can be."""
-    caller, draws = work.this_work(), operators(device)
+    caller = work.this_work()
     own = Stream(device, caller.number)
     if current(device).number < caller.number:
-        draws.hold(own)
-    with draws.lock:
+        kernels.hold(own)
+    with turns(device).lock:
         stream = current(device)
         if stream.number < caller.number:
             own.state, own.left = stream.read(), (stream, stream.uses)
             stream = caller.values[Stream, device] = own
             caller.on_end.append(functools.partial(_hand_back, caller, own))
         else:
-            draws.holders.discard(own)
+            kernels.holders.discard(own)
         if has_started(device):
             stream.load()
         yield stream
@@ -148,7 +148,7 @@ def seeding(device: int) -> Iterator[Stream]:
 def _hand_back(ended: work.Work, stream: Stream) -> None:
     assert stream.left is not None
     (heir, uses), device = stream.left, stream.device
-    with operators(device).lock:
+    with turns(device).lock:
         del ended.values[Stream, device]
         if heir.is_open and heir.uses == uses:
             heir.changes += 1
@@ -211,7 +211,7 @@ def forked() -> Iterator[Fork]:
             yield fork
     finally:
         for device in list(fork.streams):
-            with operators(device).lock:
+            with turns(device).lock:
                 fork.streams.pop(device).close(fork.origins[device])
 
 
@@ -245,18 +245,17 @@ def leaving_trails() -> Iterator[None]:
         with Block({_trails: (trails, *_trails.get())}):
             yield
     finally:
-        for device, trail in trails.items():
-            operators(device).holders.discard(trail)
+        kernels.holders.difference_update(trails.values())
 
 
 def save(device: int) -> torch.Tensor:
     """The state of the caller's stream, which is left loaded."""
-    forks, trails, draws, pending = _forks.get(), _trails.get(), operators(device), object()
+    forks, trails, pending = _forks.get(), _trails.get(), object()
     fork = forks[0] if forks and forks[0].is_saving and device not in forks[0].streams else None
     begins_trail = trails and device not in trails[0] and not fork
     if fork or begins_trail:
-        draws.hold(pending)
-    with draws.lock:
+        kernels.hold(pending)
+    with turns(device).lock:
         try:
             stream = current(device)
             stream.load()
@@ -265,12 +264,12 @@ def save(device: int) -> torch.Tensor:
                 fork.origins[device], fork.streams[device] = stream, Stream(device, fork.number)
                 fork.streams[device].state = generator(device).get_state()
                 fork.streams[device].load()
-                draws.holders.add(fork.streams[device])
+                kernels.holders.add(fork.streams[device])
             elif begins_trail:
                 trails[0][device] = _trail_by_state[_storage(state)] = trail = Trail(stream)
-                draws.holders.add(trail)
+                kernels.holders.add(trail)
         finally:
-            draws.holders.discard(pending)
+            kernels.holders.discard(pending)
     return state
 
 
@@ -292,8 +291,7 @@ def _keep_only_the_callers_stream() -> None:
         fork.streams.clear()
     work.become_main()
     _loaded.clear()
-    on_cpu.holders.clear()
-    on_cuda.holders.clear()
+    kernels.holders.clear()
 
 
 after_fork(_keep_only_the_callers_stream)
