@@ -1,48 +1,73 @@
-# `make demo` and `make test` do all their own set-up, in .venv.
+# Each target does its own set-up: `demo`, `test` and `lint` in .venv, the others under .venvs.
 
 PYTHON ?= python3
 # A requirement for pip, such as torch==2.13.0.
 TORCH ?= torch
-# The releases that `make test-matrix` covers, and where their environments go.
-MATRIX ?= 2.11 2.12 2.13 2.14 2.15 2.16
+# What `make test-matrix` covers, each as PYTHON-TORCH. A torch alone, such as 2.13, runs on Python 3.11.
+MATRIX ?= 3.11-2.11 3.12-2.12 3.11-2.13 3.13-2.14 3.11-2.15 3.11-2.16 3.14-2.16 3.14t-2.16
 VENVS ?= .venvs
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := pytest -n auto --maxprocesses 8 --dist worksteal
 
 # The tests start many interpreters, and each would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-matrix
+.PHONY: demo test lint test-matrix canary
 
 demo: $(READY)
 	$(BIN)/dflash-train train --preset smollm2 --output $(RUN)
 	$(BIN)/dflash-train eval --run $(RUN)
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-matrix: $(MATRIX:%=test-torch-%)
-
-test-torch-%: $(VENVS)/torch-%/.ready
-	OMP_NUM_THREADS=1 $(VENVS)/torch-$*/bin/pytest -n auto --maxprocesses 8 --dist worksteal \
-		tests/library tests/trainer/test_integration.py
-
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)" uv --editable ".[dflash,test,lint]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[dflash,test,lint]"
 	touch $@
 
+UV := $(VENVS)/uv/bin/uv
+$(UV):
+	$(PYTHON) -m venv $(VENVS)/uv
+	$(VENVS)/uv/bin/pip install --quiet uv
+
+# What has this torch moved? Fails, and names each step that is lost, if there is anything.
+canary: $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) $(VENVS)/canary
+	$(UV) pip install --quiet --python $(VENVS)/canary "$(TORCH)" transformers --editable .
+	$(VENVS)/canary/bin/python -m torch_threadsafe status --strict
+
+test-matrix: $(foreach pair,$(MATRIX),test-on-$(if $(findstring -,$(pair)),,3.11-)$(pair))
+
+python_of = $(word 1,$(subst -, ,$1))
+torch_of = $(word 2,$(subst -, ,$1))
+free_threaded = $(filter %t,$(call python_of,$1))
+
+# The trainer is not for free-threaded Python.
+test-on-%: $(VENVS)/on-%/.ready
+	OMP_NUM_THREADS=1 $(VENVS)/on-$*/bin/$(PYTEST) tests/library \
+		$(if $(call free_threaded,$*),,tests/trainer/test_integration.py)
+
 # The oldest torch goes with the oldest transformers.
-.PRECIOUS: $(VENVS)/torch-%/.ready
-$(VENVS)/torch-%/.ready: $(READY)
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) "torch==$*.*" $(if $(filter 2.11,$*),"transformers==5.17.*") \
-		--editable ".[dflash,test]"
+.PRECIOUS: $(VENVS)/on-%/.ready
+$(VENVS)/on-%/.ready: pyproject.toml | $(UV)
+	$(MAKE) --no-print-directory $(VENVS)/python-$(call python_of,$*)
+	$(UV) venv --quiet --allow-existing --python $(VENVS)/python-$(call python_of,$*)/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D) "torch==$(call torch_of,$*).*" \
+		$(if $(filter 2.11,$(call torch_of,$*)),"transformers==5.17.*") \
+		--editable ".[test$(if $(call free_threaded,$*),,$(comma)dflash)]"
 	touch $@
+
+comma := ,
+
+$(VENVS)/python-%:
+	micromamba create --quiet --yes --channel conda-forge --prefix $(abspath $@) \
+		$(if $(filter %t,$*),python-freethreading=$(*:t=),python=$*)

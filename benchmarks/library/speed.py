@@ -1,4 +1,7 @@
-"""What install() costs, beside stock torch and beside one lock round every call. Needs no GPU."""
+"""What install() costs, beside stock torch and beside one lock round every call. Needs no GPU.
+
+Arguments choose the parts: warm, serving, cold, install. Default: all.
+"""
 
 import logging
 import statistics
@@ -116,13 +119,20 @@ def cold_start(x):
     report("cold start", compare(seconds, variants, 15), "s")
 
 
-def install_time():
-    program = (
-        "import time, torch._dynamo; start = time.perf_counter(); import torch_threadsafe; "
-        "torch_threadsafe.install(); print(time.perf_counter() - start)"
-    )
-    runs = [float(subprocess.check_output([sys.executable, "-c", program], timeout=120)) for _ in range(5)]
-    print(f"import and install(), after torch._dynamo: {statistics.median(runs) * 1e3:.0f} ms")
+def install_time(x):
+    """Each run is a new interpreter. The best of them leaves out what other processes cost."""
+    for first in ("torch", "torch._dynamo"):
+        program = (
+            f"import time; before = time.perf_counter(); import {first}; start = time.perf_counter(); "
+            "import torch_threadsafe; torch_threadsafe.install(); "
+            "print(time.perf_counter() - start, start - before)"
+        )
+        runs = [
+            subprocess.check_output([sys.executable, "-c", program], timeout=120).split() for _ in range(9)
+        ]
+        ours, torchs = ([float(run[column]) * 1e3 for run in runs] for column in (0, 1))
+        figures = f"best {min(ours):.0f} ms, median {statistics.median(ours):.0f} ms"
+        print(f"import and install(), after {first} ({min(torchs):.0f} ms): {figures}")
 
 
 if __name__ == "__main__":
@@ -130,9 +140,13 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch._logging.set_logs(dynamo=logging.ERROR)  # stock torch reports hitting its recompile limit
     batch = torch.ones(4, 8)
-    warm_calls(batch)
     with installed():  # first on the main thread, which stock torch 2.11 needs
         compile_something(batch)
-    serving_during_compile(batch)
-    cold_start(batch)
-    install_time()
+    parts = {
+        "warm": warm_calls,
+        "serving": serving_during_compile,
+        "cold": cold_start,
+        "install": install_time,
+    }
+    for name in sys.argv[1:] or parts:
+        parts[name](batch)

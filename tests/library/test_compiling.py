@@ -9,6 +9,7 @@ import tempfile
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ import torch_threadsafe
 from torch_threadsafe._check import races
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._check.races import Backend, compile_held_in_backend, with_graph_break
+from torch_threadsafe._primitives.lock import compile_lock
 
 from .support import TORCH, as_on_stock, cured_by, isolated, waits_for_the_compile_lock
 
@@ -60,6 +62,50 @@ def test_module_that_compiles_at_import_beside_compile_that_imports_it():
     gate.open()
     importer.result(5)
     assert torch.equal(compiler.result(), X * 3)
+
+
+@as_on_stock
+def test_backend_that_waits_for_a_pool_which_traces():
+    def trace(function):
+        return torch.fx.symbolic_trace(function)
+
+    def nested(x):
+        assert Worker(lambda: trace(lambda x: x * 2)).result()(3) == 6
+        return x + 1
+
+    with ThreadPoolExecutor(2) as pool:
+        backend = Backend(lambda: traced.extend(pool.map(trace, [nested], timeout=60)))
+        traced = []
+        assert torch.compile(lambda x: x + 1, backend=backend)(X)[0] == 2
+    assert traced[0](1) == 2
+
+
+@isolated()
+def test_lock_is_lent_to_one_piece_of_work_at_a_time_and_comes_back_before_others_get_it():
+    gate, parked, order = Gate(), Gate(), []
+
+    def borrow(name, pause):
+        with compile_lock:
+            pause()
+            order.append(name)
+
+    def lend():
+        with compile_lock:
+            workers.append(Worker(lambda: borrow("first", gate)))
+            assert gate.reached.wait(60)
+            workers.append(Worker(lambda: borrow("second", int)))
+            parked()
+
+    workers = []
+    lender = parked.hold(lend)
+    stranger = Worker(lambda: borrow("stranger", int))
+    assert not workers[1].settle(or_stalls=True)
+    parked.open()
+    assert not stranger.settle(or_stalls=True)
+    gate.open()
+    for worker in (lender, stranger, *workers):
+        worker.result()
+    assert order[0] == "first" and len(order) == 3
 
 
 @cured_by("compile_once cache_miss.intercept", r"compiled \d+ times")

@@ -243,3 +243,15 @@ def test_autograd_finds_its_caller_among_more_threads_than_one_digit_can_number(
             return seen
 
     assert together(backward, 300) == list(range(300))
+
+
+@as_on_stock
+def test_failed_task_is_freed_without_the_garbage_collector():
+    def fail():
+        tensor = torch.ones(1)
+        raise ValueError(weakref.ref(tensor))
+
+    gc.disable()
+    with ThreadPoolExecutor(1) as pool:
+        alive = pool.submit(fail).exception(TIMEOUT).args[0]
+    assert alive() is None

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from .._stats import count_wait
+from . import scope
 from .forks import ForkSafeLock
 from .threads import current_frames
 
@@ -27,21 +28,37 @@ _POLL_SECONDS = 0.1
 _FRAMES_SHOWN = 10
 
 
+class _Loan:
+    """What a turn offers to the work that it hands out: the use of the lock, while it waits for that work."""
+
+    def __init__(self) -> None:
+        self.lender, self.lock = threading.get_ident(), ForkSafeLock()
+        self.block = scope.Block(owner=self)
+
+    def withdraw(self) -> None:
+        self.block.end()
+        self.lock.acquire()  # waits for a borrower, and is never released
+
+
 class _Turn(threading.local):
     depth = 0
     borrowed = False
+    taken: _Loan | None = None
+    offered: _Loan | None = None
     multithreading = True
 
 
 class CompileLock(ForkSafeLock):
     """Its holder never waits for a thread that may be waiting for it.
 
-    torch and Python have two such waits built in:
+    There are three such waits:
 
     - A trace can run a backward pass, which waits for autograd's device thread. That thread may be waiting
       for this lock, to compile another thread's backward graph. So the holder runs its passes itself.
     - The holder can wait for a module that another thread is importing, and that compiles something as it is
       imported. The importer then borrows the lock. That is safe because the holder cannot move meanwhile.
+    - A traced `forward`, or a backend, can hand work to a thread or a pool and wait for it. That work borrows
+      the lock too, one thread at a time.
     """
 
     def __init__(self) -> None:
@@ -74,6 +91,7 @@ class CompileLock(ForkSafeLock):
             if not turn.borrowed:
                 self._holder, self._holder_reported = threading.get_ident(), False
             turn.depth = 1
+            turn.offered = _Loan()
             torch.autograd.set_multithreading_enabled(False)
         except BaseException:  # Ctrl-C
             if self.held():
@@ -91,12 +109,16 @@ class CompileLock(ForkSafeLock):
 
     def _end_turn(self) -> None:
         turn = self._turn
-        borrowed, entered = turn.borrowed, turn.depth
-        turn.depth, turn.borrowed = 0, False
+        borrowed, entered, taken, offered = turn.borrowed, turn.depth, turn.taken, turn.offered
+        turn.depth, turn.borrowed, turn.taken, turn.offered = 0, False, None, None
         try:
             if entered:
                 torch.autograd.set_multithreading_enabled(turn.multithreading)
+            if offered is not None:
+                offered.withdraw()
         finally:
+            if taken is not None:
+                taken.lock.release()
             if not borrowed:
                 self._holder = None
                 self.inner.release()
@@ -107,7 +129,8 @@ class CompileLock(ForkSafeLock):
         try:
             while not self.inner.acquire(timeout=_POLL_SECONDS):
                 waited = time.monotonic() - start
-                if _waits_for_my_import(self._holder):
+                self._turn.taken = _take_loan()
+                if self._turn.taken is not None or _waits_for_my_import(self._holder):
                     self._turn.borrowed = True
                     break
                 if 0 <= timeout <= waited:
@@ -141,6 +164,18 @@ def _patience() -> float:
     except ValueError:
         log.warning("%s must be a number of seconds, not %r", PATIENCE_VARIABLE, text)
         return _DEFAULT_PATIENCE
+
+
+def _take_loan() -> _Loan | None:
+    """The loan of the innermost turn that handed out the caller's work, if its thread is waiting."""
+    loan = next((owner for block in scope.in_force() if isinstance(owner := block.owner, _Loan)), None)
+    return loan if loan and _is_parked(loan.lender) and loan.lock.acquire(False) else None
+
+
+def _is_parked(thread: int) -> bool:
+    """Whether `thread` waits in the threading module, as it does for a future, a queue or another thread."""
+    frame = current_frames().get(thread)
+    return frame is not None and frame.f_globals is vars(threading)
 
 
 def _waits_for_my_import(thread: int | None) -> bool:

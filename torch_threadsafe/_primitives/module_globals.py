@@ -48,6 +48,8 @@ class _Properties:
 
         def remove() -> None:
             del self.in_use[name]
+            if in_use is None:  # else a frame that is still running may need it on the stand-in
+                delattr(self.cls, name)
             self.choose_class()
 
         setattr(self.cls, name, value)
@@ -58,7 +60,9 @@ class _Properties:
 
     def choose_class(self) -> None:
         with scope.lock:
-            self.module.__class__ = self.cls if any(self.in_use.values()) else self.base
+            wanted = self.cls if any(self.in_use.values()) else self.base
+            if type(self.module) is not wanted:
+                self.module.__class__ = wanted
 
 
 _properties: dict[ModuleType, _Properties] = {}
@@ -79,13 +83,16 @@ def redirect_users(
 
 
 class ScopedGlobal(scope.Scoped[Any]):
-    """A scoped value whose process-wide value stays in the module's dict. Assigning it is a `swap`."""
+    """A scoped value whose process-wide value stays in the module's dict. Its property is on demand.
 
-    def __init__(self, edits: Edits, module: ModuleType, name: str, on_demand: bool = False) -> None:
+    Assigning it through `attribute` is a `swap`.
+    """
+
+    def __init__(self, edits: Edits, module: ModuleType, name: str) -> None:
         self._globals, self._name, properties = vars(module), name, _properties_of(module)
         super().__init__(self._globals[name], properties.choose_class)
         value = property(lambda _: self.get(), lambda _, value: self.swap(value))
-        self.attribute = properties.add(edits, name, value, self.blocks if on_demand else None)
+        self.attribute = properties.add(edits, name, value, self.blocks)
 
     @property
     def shared(self) -> Any:
@@ -96,10 +103,17 @@ class ScopedGlobal(scope.Scoped[Any]):
         self._globals[self._name] = value
 
 
-def make_scoped(edits: Edits, module: ModuleType, *names: str, on_demand: bool = False) -> list[ScopedGlobal]:
-    """Make what is assigned to some globals of `module` hold only for the work that assigned it."""
-    settings = [ScopedGlobal(edits, module, name, on_demand) for name in names]
-    redirect_users(edits, module, {name: s.attribute for name, s in zip(names, settings, strict=True)})
+def make_scoped(
+    edits: Edits, module: ModuleType, *names: str, hot: Collection[str] = ()
+) -> list[ScopedGlobal]:
+    """Make what is assigned to some globals of `module` hold only for the work that assigned it.
+
+    Args:
+        hot: Functions on the path of a warm call, which only read the globals.
+    """
+    settings = [ScopedGlobal(edits, module, name) for name in names]
+    targets = {s.attribute.name: s.attribute._replace(only_if=s.blocks) for s in settings}
+    redirect_users(edits, module, targets, hot)
     return settings
 
 

@@ -247,13 +247,14 @@ class _QuickBlock(Block):
 def quick_blocks(values: Mapping[Scoped[Any], Any]) -> Callable[[], Callable[[], None]]:
     """For warm calls: a function that begins a block with `values`, and returns the function that ends it.
 
-    It takes no lock and looks at no frames. So each block must end in the call that began it, and the values
-    can have no `on_change`: their `blocks` get one entry, for good, that stands for all of these.
+    It takes no lock and looks at no frames. So each block must end in the call that began it, and `on_change`
+    does not hear of it. Instead the values' `blocks` get one entry, for good, that stands for all of these.
     """
     with lock:
         for setting in values:
             if _ALL_QUICK_BLOCKS not in setting.blocks:
                 setting.blocks.append(_ALL_QUICK_BLOCKS)
+                setting.on_change()
     copy, get, set_, reset = dict(values).copy, _entered.get, _entered.set, _entered.reset
 
     def begin() -> Callable[[], None]:

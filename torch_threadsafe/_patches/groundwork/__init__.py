@@ -5,14 +5,14 @@ from . import dynamo_support, handover
 OUR_FRAMES = (dynamo_support.skip_our_frames,)
 """For code of ours that can run inside a compiled call."""
 
-LOCK = (*OUR_FRAMES, dynamo_support.share_lock)
-"""For the compile lock."""
-
 PER_THREAD = (*OUR_FRAMES, handover.autograd)
 """For per-thread values."""
 
 SCOPES = (*PER_THREAD, handover.threads, handover.executors, handover.thread_pools)
 """For scoped values and swapped functions."""
+
+LOCK = (*SCOPES, dynamo_support.share_lock)
+"""For the compile lock, which its holder lends to the work that it hands out."""
 
 MODULE_GLOBALS = (dynamo_support.accept_imported_modules, dynamo_support.accept_sourceless_modules)
 """For either kind of value in the place of a module's global."""

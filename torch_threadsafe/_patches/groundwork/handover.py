@@ -63,6 +63,7 @@ def executors(edits: Edits, module: ModuleType) -> None:
     def run(wrapped: Any, item: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with scope.covered_by(getattr(item, "_threadsafe_blocks", ())):
             wrapped(*args, **kwargs)
+        del wrapped, item  # a failed task's traceback leads to this frame, which must not lead back to it
 
     edits.wrap(module._WorkItem, "__init__", submit)
     edits.wrap(module._WorkItem, "run", run)
@@ -136,12 +137,17 @@ def _stash_ticket(thread: ThreadState) -> None:
 
 def _hand_in_ticket(thread: ThreadState, native_id: int) -> None:
     del _callers[thread.ticket]  # type: ignore[arg-type]
-    _ending.append(native_id)
+    remove = getattr(torch._C, "_remove_obj_from_tls", None)
+    if remove is None:
+        _ending.append(native_id)
+    elif thread.ident == threading.get_ident():
+        for key in _KEYS:
+            remove(key)
 
 
 @atexit.register
 def _let_threads_end() -> None:
-    """A thread takes the GIL once more after `join()` has returned, to release what it stashed.
+    """A thread that cannot remove its stash takes the GIL to release it, after `join()` has returned.
 
     If the interpreter has begun to shut down by then, the process aborts.
     """

@@ -61,10 +61,10 @@ def _no_tying(edits: Edits, initialization: ModuleType, modeling: ModuleType) ->
 @patch.step(f"{_INITIALIZATION}: meta_device_safe_creation_ops.__wrapped__")
 def _linspace(edits: Edits, initialization: ModuleType) -> None:
     # Not a dispatcher, which other threads' compiles would trace and guard on.
-    targets = {"torch.linspace": ScopedGlobal(edits, torch, "linspace", on_demand=True).attribute}
+    targets = {"torch.linspace": ScopedGlobal(edits, torch, "linspace").attribute}
     redirect(edits, initialization.meta_device_safe_creation_ops.__wrapped__, targets)
 
 
 @patch.step(f"{_MODELING}: _is_quantized _is_ds_init_called")
 def _flags(edits: Edits, modeling: ModuleType) -> None:
-    make_scoped(edits, modeling, "_is_quantized", "_is_ds_init_called", on_demand=True)
+    make_scoped(edits, modeling, "_is_quantized", "_is_ds_init_called")

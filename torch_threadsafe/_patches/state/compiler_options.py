@@ -35,7 +35,7 @@ class _Slot(scope.Scoped[Any]):
     """Takes the place of an option's `user_override`, with the methods of a context variable."""
 
     def __init__(self, entry: Any) -> None:
-        super().__init__(_UNASSIGNED)
+        super().__init__(_UNASSIGNED, self._use_the_slow_get)
         self.entry = entry
 
     def take_over(self, unset: object) -> None:
@@ -46,8 +46,14 @@ class _Slot(scope.Scoped[Any]):
         entry = self.entry
         if isinstance(entry.default, list | set | dict) and entry.env_value_default is unset:
             self.unassigned = copy.deepcopy(entry.default)
+        self._use_the_slow_get()
         if isinstance(original, ContextVar):
             vars(entry)["user_override"] = self
+            if self.shared is _UNASSIGNED and self.unassigned is unset and not self.blocks:
+                vars(self)["get"] = original.get  # warm calls read options, and most are never changed
+
+    def _use_the_slow_get(self) -> None:
+        vars(self).pop("get", None)
 
     def hand_back(self) -> None:
         value = self.unassigned if self.shared is _UNASSIGNED else self.shared

@@ -43,8 +43,8 @@ class DefaultDtype:
         self._dtype: scope.Scoped[torch.dtype | None] = scope.Scoped(None, self._watch_constructor)
         self._constructor = Edits()
         self._accessors = {
-            ScopedGlobal(edits, torch, "get_default_dtype", on_demand=True): self._get,
-            ScopedGlobal(edits, torch, "set_default_dtype", on_demand=True): self._set,
+            ScopedGlobal(edits, torch, "get_default_dtype"): self._get,
+            ScopedGlobal(edits, torch, "set_default_dtype"): self._set,
         }
 
     @contextmanager

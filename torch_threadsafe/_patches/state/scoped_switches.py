@@ -60,7 +60,8 @@ _switch("sequence_numbers", _TRACEBACK, "_should_preserve_node_meta", "_preserve
     f"{_TRACEBACK}: annotate.__wrapped__ preserve_node_meta.__wrapped__",
 )
 def _annotations(edits: Edits, traceback: ModuleType) -> None:
-    meta, _ = make_scoped(edits, traceback, "current_meta", "should_preserve_node_meta")
+    hot = ["_get_current_annotation"]  # a guard
+    meta, _ = make_scoped(edits, traceback, "current_meta", "should_preserve_node_meta", hot=hot)
 
     def with_own_meta(original: Callable[..., Iterator[None]], /, **arguments: Any) -> Iterator[None]:
         # The dict and its annotations are changed in place, so the block needs copies.
@@ -76,7 +77,7 @@ def _dynamo_switch(name: str, global_name: str, manager: str, **releases: str) -
         f"torch._dynamo.utils: {global_name}", f"torch._dynamo.decorators: {manager}", name=name, **releases
     )
     def apply(edits: Edits, utils: ModuleType, decorators: ModuleType) -> None:
-        settings = make_scoped(edits, utils, global_name, on_demand=True)
+        settings = make_scoped(edits, utils, global_name)
         scope.run_as_block(edits, getattr(decorators, manager), *settings)
 
 
