@@ -51,7 +51,7 @@ python_of = $(word 1,$(subst -, ,$1))
 torch_of = $(word 2,$(subst -, ,$1))
 free_threaded = $(filter %t,$(call python_of,$1))
 
-# The trainer is not for free-threaded Python.
+# transformers, and so the trainer, cannot be installed on free-threaded Python.
 test-on-%: $(VENVS)/on-%/.ready
 	OMP_NUM_THREADS=1 $(VENVS)/on-$*/bin/$(PYTEST) tests/library \
 		$(if $(call free_threaded,$*),,tests/trainer/test_integration.py)

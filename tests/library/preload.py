@@ -1,11 +1,15 @@
 """What the fork server loads once, so that each test's process starts warm. Nothing is installed here."""
 
+import contextlib
+
 import pytest  # noqa: F401
 import torch
 import torch.nn.attention.flex_attention
-from transformers import LlamaForCausalLM  # noqa: F401
 
 import torch_threadsafe._check.races  # noqa: F401
+
+with contextlib.suppress(ModuleNotFoundError):  # it has no build for free-threaded Python
+    from transformers import LlamaForCausalLM  # noqa: F401
 
 torch.compile(lambda x: x.sin(), backend="aot_eager")(
     torch.ones(2)

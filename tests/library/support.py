@@ -26,6 +26,9 @@ os.environ["OMP_NUM_THREADS"] = "1"  # for the children: an OpenMP pool does not
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+needs_transformers = pytest.mark.skipif(
+    not importlib.util.find_spec("transformers"), reason="needs transformers"
+)
 
 
 class Scenario(NamedTuple):

@@ -70,14 +70,14 @@ def test_backend_that_waits_for_a_pool_which_traces():
         return torch.fx.symbolic_trace(function)
 
     def nested(x):
-        assert Worker(lambda: trace(lambda x: x * 2)).result()(3) == 6
+        traced.append(Worker(lambda: trace(lambda x: x * 2)).result())
         return x + 1
 
     with ThreadPoolExecutor(2) as pool:
         backend = Backend(lambda: traced.extend(pool.map(trace, [nested], timeout=60)))
         traced = []
         assert torch.compile(lambda x: x + 1, backend=backend)(X)[0] == 2
-    assert traced[0](1) == 2
+    assert [function(3) for function in traced] == [6, 4]
 
 
 @isolated()

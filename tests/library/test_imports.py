@@ -7,7 +7,7 @@ import torch
 
 from torch_threadsafe._check.harness import Gate, Worker, race
 
-from .support import cured_by
+from .support import cured_by, needs_transformers
 
 
 def held_while_importing(module_file, gate, importer):
@@ -21,7 +21,8 @@ def held_while_importing(module_file, gate, importer):
     return importer
 
 
-@cured_by("transformers_imports", "cannot import name", fresh=True)
+@needs_transformers
+@cured_by("transformers_imports", "cannot import name", where=sys.version_info < (3, 13), fresh=True)
 def test_first_imports_from_transformers():
     def import_config():
         from transformers import AutoConfig

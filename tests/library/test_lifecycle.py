@@ -105,8 +105,9 @@ def test_patches_wait_for_their_imports_quietly():
     importlib.import_module("torch.nn.attention.flex_attention")
     assert status()["block_mask"].state is State.APPLIED
     uninstall()
-    importlib.import_module("transformers.modeling_utils")
-    assert status()["transformers_loading"].state is State.SKIPPED
+    assert "torch._inductor.cudagraph_trees" not in sys.modules
+    trees = importlib.import_module("torch._inductor.cudagraph_trees")
+    assert isinstance(trees.MarkStepBox, type) and status()["cudagraph_steps"].state is State.SKIPPED
 
 
 @isolated(installed=False)

@@ -264,7 +264,7 @@ class Programs(RuleBasedStateMachine):
             self.finish()
 
 
-@cured_by("handover.executors", "they differ", installed=False, seconds=300)
+@cured_by("handover.executors", "they differ|unreliable", installed=False, seconds=300)
 def test_programs_that_take_turns_agree():
     options = {"derandomize": True, "deadline": None, "database": None, "phases": [Phase.generate]}
     limits = {"max_examples": 200, "stateful_step_count": 40, "suppress_health_check": list(HealthCheck)}

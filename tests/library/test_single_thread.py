@@ -139,6 +139,7 @@ def test_dynamo_traces_through_what_is_patched():
 
     def function(x):
         from torch.compiler import is_compiling
+        from torch.utils._python_dispatch import TorchDispatchMode  # noqa: F401
         from torch.utils.checkpoint import checkpoint
 
         with sdpa_kernel(SDPBackend.MATH), torch.fx.traceback.annotate({"a": 1}):
@@ -168,7 +169,7 @@ def test_dynamo_does_not_compile_our_wrappers():
 def test_dynamo_takes_a_patched_module_for_a_module():
     from torch._dynamo.variables.builder import SourcelessBuilder
 
-    assert SourcelessBuilder.create(None, torch.utils.checkpoint).value is torch.utils.checkpoint
+    assert SourcelessBuilder.create(None, torch._ops).value is torch._ops
 
 
 @as_on_stock

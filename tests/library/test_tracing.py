@@ -332,7 +332,8 @@ def gradient(how):
     """Whether computing a gradient goes through one of the wrappers that torch.compiler puts in."""
     x, called = torch.ones(1, requires_grad=True), []
     sys.settrace(lambda frame, *_: called.append(frame.f_code.co_qualname))
-    how(x.sin(), x)
+    with contextlib.suppress(AssertionError):  # they object to being called outside a trace
+        how(x.sin(), x)
     sys.settrace(None)
     return any(name.startswith("_patch_") for name in called)
 

@@ -7,7 +7,9 @@ import torch
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._check.races import Backend, compile_held_in_backend
 
-from .support import as_on_stock, beside, cured_by, each_cured_by, isolated, overlap
+from .support import as_on_stock, beside, cured_by, each_cured_by, isolated, needs_transformers, overlap
+
+pytestmark = needs_transformers
 
 
 def saved_model(hook):
