@@ -12,7 +12,8 @@ How they are put into torch:
 
 What they stand on:
     forks, threads      Locks that survive a fork, and which other threads exist.
+    work                Which thread or task handed out the work that is being done.
 
-Lock order, outermost first: a mask build or a kernel tuning, the compile lock, CUDA graph recording,
-Python's import locks, the registry's lock, the lock on scopes, then leaf locks under which nothing is taken.
+Lock order, outermost first: a mask build or a kernel tuning, the compile lock, CUDA graph recording and its
+gate, a turn to draw random numbers, Python's import locks, the registry's lock, the lock on scopes, then leaf locks under which nothing is taken.
 """
