@@ -51,9 +51,9 @@ python_of = $(word 1,$(subst -, ,$1))
 torch_of = $(word 2,$(subst -, ,$1))
 free_threaded = $(filter %t,$(call python_of,$1))
 
-# transformers, and so the trainer, cannot be installed on free-threaded Python.
-test-on-%: $(VENVS)/on-%/.ready
-	OMP_NUM_THREADS=1 $(VENVS)/on-$*/bin/$(PYTEST) tests/library \
+# Free-threaded Python goes without transformers, whose dependencies have no wheels for it.
+test-on-%: $(VENVS)/on-%/.ready $(VENVS)/pad.so
+	$(if $(call free_threaded,$*),LD_PRELOAD=$(abspath $(VENVS)/pad.so)) OMP_NUM_THREADS=1 $(VENVS)/on-$*/bin/$(PYTEST) tests/library \
 		$(if $(call free_threaded,$*),,tests/trainer/test_integration.py)
 
 # The oldest torch goes with the oldest transformers.
@@ -67,6 +67,10 @@ $(VENVS)/on-%/.ready: pyproject.toml | $(UV)
 	touch $@
 
 comma := ,
+
+# Without this, torch crashes on free-threaded Python whatever the library does.
+$(VENVS)/pad.so: scripts/pad_thread_states.c | $(UV)
+	$(CC) -shared -fPIC -o $@ $<
 
 $(VENVS)/python-%:
 	micromamba create --quiet --yes --channel conda-forge --prefix $(abspath $@) \

@@ -52,5 +52,5 @@ def _search_path(name: str) -> Sequence[str] | None:
     if name not in _search_paths:
         parent = _search_path(name.rpartition(".")[0]) if "." in name else None
         spec = PathFinder.find_spec(name, parent) if parent else None
-        _search_paths[name] = spec and (spec.submodule_search_locations or ())
+        _search_paths[name] = None if spec is None else spec.submodule_search_locations or ()
     return _search_paths[name]

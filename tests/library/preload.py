@@ -8,7 +8,7 @@ import torch.nn.attention.flex_attention
 
 import torch_threadsafe._check.races  # noqa: F401
 
-with contextlib.suppress(ModuleNotFoundError):  # it has no build for free-threaded Python
+with contextlib.suppress(ModuleNotFoundError):  # as on free-threaded Python
     from transformers import LlamaForCausalLM  # noqa: F401
 
 torch.compile(lambda x: x.sin(), backend="aot_eager")(

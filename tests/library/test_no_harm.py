@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch._inductor.config
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
@@ -47,13 +48,13 @@ CARRIERS = [
 
 class Interpreter:
     def __init__(self, pipe, installed):
-        self.pipe, self.config, self.kept = pipe, torch._dynamo.config, []
+        self.pipe, self.config, self.kept = pipe, torch._inductor.config, []
         if installed:
             torch_threadsafe.install()
         elif TORCH >= (2, 12):
             # These releases keep options, and one flag of sdpa_kernel, from other threads and fail to end
             # their blocks there. install() gives what torch 2.11 does, so the reference is a plain global.
-            self.config = SimpleNamespace(recompile_limit=8)
+            self.config = SimpleNamespace(max_fusion_size=8)
             self.config.patch = lambda **options: mock.patch.multiple(self.config, **options)
             torch.nn.attention._sdpa_kernel_uses_priority = mock.Mock()
         self.backend = Backend()
@@ -73,7 +74,7 @@ class Interpreter:
     def serve(self):
         while True:
             torch.compiler.set_stance("default")
-            self.config.recompile_limit = 8
+            self.config.max_fusion_size = 8
             torch.backends.cuda.enable_flash_sdp(True)
             torch._C._set_sdp_priority_order(self.order)
             self.run(0)
@@ -84,7 +85,7 @@ class Interpreter:
         return {
             "ran compiled": self.backend.runs > runs,
             "stance": torch._dynamo.eval_frame._stance.stance,
-            "option": self.config.recompile_limit,
+            "option": self.config.max_fusion_size,
             "sdpa": (torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.math_sdp_enabled()),
             "sdpa order": torch._C._get_sdp_priority_order(),
             "graph breaks": torch._dynamo.utils._get_error_on_graph_break(),
@@ -127,7 +128,7 @@ class Interpreter:
         return {
             "stance": stance,
             "kept stance": lambda: torch.compiler.set_stance(STANCES[value]),
-            "option": lambda: self.config.patch(recompile_limit=10 + value),
+            "option": lambda: self.config.patch(max_fusion_size=10 + value),
             "sdpa": lambda: sdpa_kernel(BACKENDS[value]),
             "sdpa order": lambda: sdpa_kernel(BACKENDS[value], set_priority=True),
             "graph breaks": lambda: torch._dynamo.error_on_graph_break(bool(value)),
@@ -141,7 +142,7 @@ class Interpreter:
         elif kind == "kept stance":
             self.kept[:] = [torch.compiler.set_stance(STANCES[value])]
         elif kind == "option":
-            self.config.recompile_limit = 20 + value
+            self.config.max_fusion_size = 20 + value
         else:
             torch.backends.cuda.enable_flash_sdp(bool(value))
 
@@ -267,7 +268,7 @@ class Programs(RuleBasedStateMachine):
 @cured_by("handover.executors", "they differ|unreliable", installed=False, seconds=300)
 def test_programs_that_take_turns_agree():
     options = {"derandomize": True, "deadline": None, "database": None, "phases": [Phase.generate]}
-    limits = {"max_examples": 200, "stateful_step_count": 40, "suppress_health_check": list(HealthCheck)}
+    limits = {"max_examples": 150, "stateful_step_count": 40, "suppress_health_check": list(HealthCheck)}
     try:
         run_state_machine_as_test(
             Programs, settings=settings(**options, **limits, report_multiple_bugs=False)

@@ -104,7 +104,7 @@ def expect_parameters(function: Callable[..., Any], *names: str) -> None:
         raise Unrecognised(f"{code.co_qualname} takes ({', '.join(found)}), not ({', '.join(names)}, ...)")
 
 
-def subclasses(cls: type) -> list[type]:
+def subclasses(cls: type) -> list[Any]:
     """All classes that derive from `cls` at present."""
     direct: list[type] = type.__subclasses__(cls)
     return list(dict.fromkeys(c for child in direct for c in (child, *subclasses(child))))

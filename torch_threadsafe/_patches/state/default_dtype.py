@@ -42,7 +42,7 @@ class DefaultDtype:
     def __init__(self, edits: Edits) -> None:
         self._dtype: scope.Scoped[torch.dtype | None] = scope.Scoped(None, self._watch_constructor)
         self._constructor = Edits()
-        self._accessors = {
+        self._accessors: dict[scope.Scoped[Any], Any] = {
             ScopedGlobal(edits, torch, "get_default_dtype"): self._get,
             ScopedGlobal(edits, torch, "set_default_dtype"): self._set,
         }
