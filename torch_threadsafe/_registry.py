@@ -153,7 +153,10 @@ def _watch(modules: set[str], import_torch: bool) -> None:
 def _on_import(module: ModuleType) -> None:
     with _lock:
         _imported[module.__name__] = module
+        is_package = "." not in module.__name__
         for step, strict in list(_current.waiting.items()):
+            if not (is_package or step.needs or module.__name__ in step.touches):
+                continue
             try:
                 _advance(step)
             except PatchError as error:

@@ -69,7 +69,7 @@ class _Stances:
         self.eval_frame._stance = self.scoped.shared
 
 
-_NOWHERE = object()
+_NOWHERE: Any = ...  # unlike a new object, it stays itself when a set_stance is copied
 _installed: list[_Stances] = []
 
 
