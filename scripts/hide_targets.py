@@ -42,7 +42,11 @@ def names_of_our_own() -> set[str]:
     nodes = [node for tree in trees for node in ast.walk(tree)]
     names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     names |= {node.id for node in nodes if isinstance(node, ast.Name)}
-    return names | {name for kind in (dict, list, str, object) for name in dir(kind)} | {"code", "start"}
+    return (
+        names
+        | {name for kind in (dict, list, str, object) for name in dir(kind)}
+        | {"code", "disable", "start"}
+    )
 
 
 class Rename(ast.NodeTransformer):

@@ -216,19 +216,18 @@ def _give_up(step: Step, causes: list[str], reason: str) -> None:
         _settle(step, State.NOT_NEEDED, "this torch does not have the code that it mends")
         return
     strict = _current.waiting[step]
-    lost = [
-        other
-        for other in _current.waiting
-        if other is step
-        or step in other.needs
-        or not set(causes).isdisjoint([*other.targets, *other.touches])
-    ]
+    lost = [other for other in _current.waiting if other is step or _is_lost_too(other, step, causes)]
     _settle(step, State.UNSUPPORTED, reason)
     if strict:
         raise UnsupportedError(_complaint(lost, reason))
     if not _current.reported.issuperset(causes):
         _current.reported.update(causes)
         warnings.warn(_complaint(lost, reason), ThreadSafetyWarning, stacklevel=1)
+
+
+def _is_lost_too(other: Step, step: Step, causes: list[str]) -> bool:
+    prefixes = tuple(f"{cause}{separator}" for cause in causes for separator in ".:")
+    return step in other.needs or any(f"{target}.".startswith(prefixes) for target in other.targets)
 
 
 def _complaint(lost: list[Step], reason: str) -> str:

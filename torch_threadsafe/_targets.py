@@ -1,6 +1,5 @@
 """Checks what a step declares against the torch that is installed."""
 
-import operator
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
@@ -16,10 +15,10 @@ def missing_targets(step: Step, imported: Mapping[str, ModuleType]) -> list[str]
     missing = []
     for module, names in step.touches.items():
         if module in imported:
-            missing += [f"{module}:{name}" for name in names if not _has(imported[module], name)]
+            missing += [f"{module}:{gap}" for name in names if (gap := _first_gap(imported[module], name))]
         elif module.partition(".")[0] in imported and _search_path(module) is None:
             missing.append(module)  # or the step would wait for its import for ever
-    return missing
+    return list(dict.fromkeys(missing))
 
 
 def expects_its_targets(step: Step) -> bool:
@@ -32,14 +31,17 @@ def _release(version: str) -> list[int]:
     return [int(part) for part in version.split(".")[:2]]
 
 
-def _has(module: ModuleType, name: str) -> bool:
-    for alternative in name.split("|"):
+def _first_gap(module: ModuleType, name: str) -> str:
+    """`name` as far as its first part that does not exist, or "" if all do."""
+    if "|" in name:
+        return name if all(_first_gap(module, alternative) for alternative in name.split("|")) else ""
+    value, parts = module, name.split(".")
+    for count, part in enumerate(parts, 1):
         try:
-            operator.attrgetter(alternative)(module)
+            value = getattr(value, part)
         except AttributeError:
-            continue
-        return True
-    return False
+            return ".".join(parts[:count])
+    return ""
 
 
 _search_paths: dict[str, Sequence[str] | None] = {}

@@ -37,7 +37,7 @@ _TREES = "torch._inductor.cudagraph_trees"
 _Compiled = Callable[[list[Any]], Any]
 
 
-@patch.step(f"{_TREES}: get_obj local reset_cudagraph_trees", until="2.12")
+@patch.step(f"{_TREES}: get_obj local reset_cudagraph_trees", "torch._C: _is_key_in_tls", until="2.12")
 def _own_tree(edits: Edits, trees: ModuleType) -> None:
     if hasattr(trees, "_initialize_tls"):
         raise NotNeeded("this torch sets up a tree for each thread")
