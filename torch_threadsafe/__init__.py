@@ -7,6 +7,7 @@ Call it once, from any thread, before or after importing torch, and preferably b
 use the compiler start: a trace that is already under way finishes unprotected.
 """
 
+from ._background import compile_in_background, wait_for_compiles
 from ._errors import PatchError, ThreadSafetyWarning, UnsupportedError
 from ._primitives.scope import carry_scope
 from ._registry import install, status, uninstall
@@ -24,8 +25,10 @@ __all__ = [
     "ThreadSafetyWarning",
     "UnsupportedError",
     "carry_scope",
+    "compile_in_background",
     "install",
     "stats",
     "status",
     "uninstall",
+    "wait_for_compiles",
 ]

@@ -96,6 +96,17 @@ def uninstall() -> None:
         finished.edits.undo()
 
 
+def is_installed() -> bool:
+    return bool(_current.chosen)
+
+
+def installed_as() -> tuple[list[str], list[str]]:
+    """The `only` and `skip` with which one call of `install()` would do what all so far have done."""
+    with _lock:
+        taken = {step.name for step in (*_current.waiting, *_current.outcomes)}
+        return sorted(_current.chosen), sorted(_current.skipped.keys() & STEPS.keys() - taken)
+
+
 def status() -> dict[str, PatchStatus]:
     """Return the state of every patch and of its steps, with the reasons, by the patch's name."""
     with _lock:

@@ -18,10 +18,25 @@ class Stats(TypedDict):
     """Time spent waiting for the compile lock, summed over threads."""
     cudagraph_fallbacks: int
     """Calls that ran their compiled kernels without a CUDA graph because none could be recorded safely."""
+    eager_calls: int
+    """Under `compile_in_background`: calls, or parts of one after a graph break, that had no graph to run."""
+    pending_compiles: int
+    """Background compiles that are queued or under way now."""
+    failed_compiles: int
+    """Background compiles that failed."""
 
 
 _lock = ForkSafeLock()  # protects _totals; nothing else is taken while it is held
-_totals = Stats(compiles=0, duplicates_avoided=0, lock_waits=0, seconds_waited=0.0, cudagraph_fallbacks=0)
+_totals = Stats(
+    compiles=0,
+    duplicates_avoided=0,
+    lock_waits=0,
+    seconds_waited=0.0,
+    cudagraph_fallbacks=0,
+    eager_calls=0,
+    pending_compiles=0,
+    failed_compiles=0,
+)
 
 
 def stats() -> Stats:
@@ -30,9 +45,16 @@ def stats() -> Stats:
         return _totals.copy()
 
 
-def count(name: Literal["compiles", "duplicates_avoided", "cudagraph_fallbacks"]) -> None:
+def count(
+    name: Literal["compiles", "duplicates_avoided", "cudagraph_fallbacks", "eager_calls", "failed_compiles"],
+) -> None:
     with _lock:
         _totals[name] += 1
+
+
+def set_pending(compiles: int) -> None:
+    with _lock:
+        _totals["pending_compiles"] = compiles
 
 
 def count_wait(seconds: float) -> None:

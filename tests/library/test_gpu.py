@@ -271,3 +271,28 @@ def test_linear_algebra_is_loaded_before_any_thread_can_call_it():
     assert "libtorch_cuda_linalg" in Path("/proc/self/maps").read_text(), "it is not loaded"
     for inverse in together(lambda _: torch.linalg.inv(matrix), 8):
         torch.testing.assert_close(inverse, matrix / 4)
+
+
+@on_gpu
+def test_background_compiles_serve_and_train_through_cuda_graphs():
+    model, replays, x = mlp(64), count_replays(), torch.randn(16, 64, device="cuda")
+
+    def loss(x):
+        y = model(x)
+        torch._dynamo.graph_break()
+        return y.tanh().square().sum()
+
+    compiled = torch_threadsafe.compile_in_background(loss, mode="reduce-overhead")
+    for training in (False, True):
+        with torch.set_grad_enabled(training):
+            for _ in range(8):
+                eager_calls, replayed = torch_threadsafe.stats()["eager_calls"], len(replays)
+                torch.compiler.cudagraph_mark_step_begin()
+                results = [f(x) for f in (compiled, loss)]
+                if training:
+                    results = [torch.autograd.grad(each, model[0].weight)[0] for each in results]
+                torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+                assert torch_threadsafe.wait_for_compiles(200)
+        stats = torch_threadsafe.stats()
+        assert (stats["eager_calls"], stats["failed_compiles"]) == (eager_calls, 0)
+        assert len(replays) - replayed == (4 if training else 2)

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from .. import State, install, status
-from .._registry import SKIP_VARIABLE
+from .._registry import SKIP_VARIABLE, uninstall
 
 
 class Outcome(NamedTuple):
@@ -67,6 +67,7 @@ def _child(
     os.environ[SKIP_VARIABLE] = ",".join([os.environ.get(SKIP_VARIABLE, ""), *skip])
     problem = ""
     try:
+        uninstall()  # a child gets its parent's patches
         if installed:
             install()
         function = getattr(importlib.import_module(module), name)

@@ -5,6 +5,17 @@ Importing a module registers its patch. No patch depends on the order in which t
 """
 
 from .._patch import PATCHES
-from . import cuda_graphs, dynamo, kernels, libraries, random, state, tracing
+from . import background, children, cuda_graphs, dynamo, kernels, libraries, random, state, tracing
 
-__all__ = ["PATCHES", "cuda_graphs", "dynamo", "kernels", "libraries", "random", "state", "tracing"]
+__all__ = [
+    "PATCHES",
+    "background",
+    "children",
+    "cuda_graphs",
+    "dynamo",
+    "kernels",
+    "libraries",
+    "random",
+    "state",
+    "tracing",
+]

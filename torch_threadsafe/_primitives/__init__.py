@@ -15,5 +15,6 @@ What they stand on:
     work                Which thread or task handed out the work that is being done.
 
 Lock order, outermost first: a mask build or a kernel tuning, the compile lock, CUDA graph recording and its
-gate, a turn to draw random numbers, Python's import locks, the registry's lock, the lock on scopes, then leaf locks under which nothing is taken.
+gate, a turn to draw random numbers, Python's import locks, the registry's lock, the lock on scopes, then leaf
+locks under which nothing is taken.
 """

@@ -1,7 +1,7 @@
 """The path of a cache miss, from top to bottom.
 
 Dynamo's C++ looks each frame up in the cache of its function. If no entry's guards pass, it calls back into
-Python, where Dynamo takes the compile lock and compiles. Five patches have something to do before that.
+Python, where Dynamo takes the compile lock and compiles. Six patches have something to do before that.
 Each fills in one attribute of `cures`, and `_on_miss` alone decides their order.
 """
 
@@ -21,6 +21,8 @@ class Miss(NamedTuple):
     frame: Any
     callback: Any
     """The `CatchErrorsWrapper` of the `torch.compile` call that is running."""
+    state: Any
+    """What Dynamo keeps about the function from one compile to the next."""
     compile: Callable[[], Any]
     """Runs Dynamo's own callback, and returns its `ConvertFrameReturn`."""
 
@@ -33,6 +35,7 @@ class Cures:
         self.stop_reordering_the_cache: Callable[[], None] = lambda: None
         self.refuse_if_guards_are_skipped: Callable[[], None] = lambda: None
         self.answer_inside_fullgraph: Callable[[Miss], Any] = lambda miss: None
+        self.answer_in_background: Callable[[Miss], Any] = lambda miss: None
         self.compile_once: Callable[[Miss], Any] = lambda miss: miss.compile()
         self.count_for_fullgraph: Callable[[Any], None] = lambda result: None
 
@@ -48,6 +51,8 @@ def _on_miss(miss: Miss, in_skipped_file: bool) -> Any:
             return miss.compile()
         cures.refuse_if_guards_are_skipped()  # stance
         if (answer := cures.answer_inside_fullgraph(miss)) is not None:  # fullgraph
+            return answer
+        if (answer := cures.answer_in_background(miss)) is not None:  # background: never waits for the lock
             return answer
         result = cures.compile_once(miss)  # compile_once: takes the lock, looks again, and only then compiles
         cures.count_for_fullgraph(result)  # fullgraph
@@ -75,7 +80,9 @@ def intercept(edits: Edits, convert_frame: ModuleType, rules: ModuleType, decora
                 return result
             result.skip_reason = "tracing is non-recursively disabled for this frame"
             return self._handle_skip(result, frame)
-        miss = Miss(frame, self, functools.partial(dynamos_own, self, frame, cache_entry, frame_state))
+        miss = Miss(
+            frame, self, frame_state, functools.partial(dynamos_own, self, frame, cache_entry, frame_state)
+        )
         return _on_miss(miss, rules.check(frame.f_code, **({"frame": frame} if check_takes_frame else {})))
 
     edits.replace(convert_frame.CatchErrorsWrapper, "__call__", __call__)

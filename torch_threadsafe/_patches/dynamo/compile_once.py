@@ -46,7 +46,7 @@ _fresh: list[_Fresh] = []  # protected by the compile lock
     "torch._C: _len_torch_dispatch_stack",
     needs=[share_lock, cache_miss.intercept, *HIDE_PLACEHOLDERS],
 )
-def _look_again(
+def look_again(
     edits: Edits,
     convert_frame: ModuleType,
     eval_frame: ModuleType,

@@ -4,7 +4,6 @@ A copy of a compiled module still calls the original, with its weights on the fi
 told that autocast is on but not in which dtype, so under bfloat16 they compute in float16, and overflow.
 """
 
-import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from ..._primitives.edits import Edits
 from ..._primitives.rewrite import wrap_in_place
 from ..._primitives.scope import Block
 from ..groundwork import SCOPES
+from .contexts import context_of
 
 patch = Patch(
     "data_parallel", "nn.DataParallel's replicas are compiled and keep autocast's dtype", uses=SCOPES
@@ -47,13 +47,11 @@ def _autocast_dtype(edits: Edits, module: ModuleType) -> None:
 
 @patch.step("torch.nn.modules.module: Module._replicate_for_data_parallel Module._compiled_call_impl")
 def _compiled_in_place(edits: Edits, module: ModuleType) -> None:
-    """For `module.compile()`. The compiled function's closure holds the context that made it."""
+    """For `module.compile()`."""
 
     def replicate(original: Callable[..., Any], /, self: Any) -> Any:
-        replica, compiled = original(self), self._compiled_call_impl
-        if inspect.isfunction(compiled) and (
-            context := inspect.getclosurevars(compiled).nonlocals.get("self")
-        ):
+        replica = original(self)
+        if (context := context_of(self._compiled_call_impl)) is not None:
             own: Any = weakref.ref(replica)  # a cycle would keep its weights on the GPU until a collection
             replica._compiled_call_impl = lambda *args, **kwargs: context(own()._call_impl)(*args, **kwargs)
         return replica
