@@ -23,6 +23,7 @@ import torch
 
 PACKAGE = "torch_threadsafe"
 ROOT = Path(__file__).parents[1] / PACKAGE
+NAMESAKES = {"code", "cudagraphify_impl", "disable", "local", "serialize", "start"}  # in unrelated modules
 LIST_TARGETS = f"""
 import {PACKAGE} as library
 from {PACKAGE}._registry import STEPS
@@ -42,11 +43,7 @@ def names_of_our_own() -> set[str]:
     nodes = [node for tree in trees for node in ast.walk(tree)]
     names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     names |= {node.id for node in nodes if isinstance(node, ast.Name)}
-    return (
-        names
-        | {name for kind in (dict, list, str, object) for name in dir(kind)}
-        | {"code", "disable", "start"}
-    )
+    return names | {name for kind in (dict, list, str, object) for name in dir(kind)} | NAMESAKES
 
 
 class Rename(ast.NodeTransformer):

@@ -29,7 +29,7 @@ _MODELING, _INITIALIZATION = "transformers.modeling_utils", "transformers.initia
 _ACCESSORS = {"getattr": own_getattr, "setattr": own_setattr}
 
 
-@patch.step(f"{_MODELING}: local_torch_dtype.__wrapped__")
+@patch.step(f"{_MODELING}: local_torch_dtype.__wrapped__", "torch: get_default_dtype set_default_dtype")
 def _dtype(edits: Edits, modeling: ModuleType) -> None:
     default_dtype = DefaultDtype(edits)
 
@@ -58,7 +58,7 @@ def _no_tying(edits: Edits, initialization: ModuleType, modeling: ModuleType) ->
     redirect(edits, initialization.no_tie_weights.__wrapped__, method)
 
 
-@patch.step(f"{_INITIALIZATION}: meta_device_safe_creation_ops.__wrapped__")
+@patch.step(f"{_INITIALIZATION}: meta_device_safe_creation_ops.__wrapped__", "torch: linspace")
 def _linspace(edits: Edits, initialization: ModuleType) -> None:
     # Not a dispatcher, which other threads' compiles would trace and guard on.
     targets = {"torch.linspace": ScopedGlobal(edits, torch, "linspace").attribute}
