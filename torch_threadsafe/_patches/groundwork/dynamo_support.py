@@ -4,11 +4,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ..._patch import step
+from ..._patch import NotNeeded, step
 from ..._primitives.edits import Edits
 from ..._primitives.lock import compile_lock
 from ..._primitives.module_globals import PerThreadModule
-from ..._primitives.rewrite import functions_of
+from ..._primitives.rewrite import functions_of, uses
 from ..._primitives.source import code_tree
 
 C_EVAL_FRAME = "torch._C._dynamo.eval_frame"
@@ -42,8 +42,12 @@ def skip_our_frames(edits: Edits, c_eval_frame: ModuleType) -> None:
 # Dynamo knows a module by its exact type in two places, and would break the graph at one that has our class.
 
 
-@step("groundwork", "torch._dynamo.symbolic_convert: istype")
+@step(
+    "groundwork", "torch._dynamo.symbolic_convert: istype InstructionTranslatorBase.IMPORT_NAME", until="2.12"
+)
 def accept_imported_modules(edits: Edits, symbolic_convert: ModuleType) -> None:
+    if not uses(symbolic_convert.InstructionTranslatorBase.IMPORT_NAME, "istype"):
+        raise NotNeeded("this torch accepts a subclass of the module type")
     istype = symbolic_convert.istype
 
     def istype_or_ours(value: object, allowed: Any) -> Any:

@@ -12,11 +12,11 @@ from contextvars import ContextVar
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ..._patch import Patch
+from ..._patch import NotNeeded, Patch
 from ..._primitives import scope
 from ..._primitives.edits import Edits, subclasses
 from ..._primitives.forks import ForkSafeLock
-from ..._primitives.rewrite import keep_warning_location, wrap_in_place
+from ..._primitives.rewrite import keep_warning_location, uses, wrap_in_place
 from ..._primitives.source import code_tree
 from ..groundwork import SCOPES
 
@@ -201,6 +201,8 @@ def _snapshot(edits: Edits, module: ModuleType) -> None:
 
 @patch.step(f"{_MODULE}: ConfigModule._warn_if_deprecated", since="2.12", needs=[_options])
 def _deprecations(edits: Edits, module: ModuleType) -> None:
+    if not uses(module.ConfigModule.patch, "_warn_if_deprecated"):
+        raise NotNeeded("this torch gives no warning that would name our wrapper of a patch")
     keep_warning_location(edits, module.ConfigModule._warn_if_deprecated)
 
 
