@@ -43,7 +43,7 @@ def skip_our_frames(edits: Edits, c_eval_frame: ModuleType) -> None:
 
 
 @step(
-    "groundwork", "torch._dynamo.symbolic_convert: istype InstructionTranslatorBase.IMPORT_NAME", until="2.12"
+    "groundwork", "torch._dynamo.symbolic_convert: istype InstructionTranslatorBase.IMPORT_NAME", until="2.11"
 )
 def accept_imported_modules(edits: Edits, symbolic_convert: ModuleType) -> None:
     if not uses(symbolic_convert.InstructionTranslatorBase.IMPORT_NAME, "istype"):
