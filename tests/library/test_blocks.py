@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torch_threadsafe import ThreadSafetyWarning
 from torch_threadsafe._check import races
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._check.races import Backend, with_graph_break
@@ -168,8 +167,8 @@ def test_thread_that_is_refused_the_unsafe_stance_is_not_recompiled_in_silence()
 def test_overlapping_sdpa_blocks():
     overlap(lambda: sdpa_kernel(SDPBackend.MATH))
     assert torch.backends.cuda.flash_sdp_enabled(), "flash attention stayed disabled"
-    with pytest.warns(ThreadSafetyWarning, match="different backends"):
-        overlap(lambda: sdpa_kernel(SDPBackend.MATH), lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION))
+    overlap(lambda: sdpa_kernel(SDPBackend.MATH), lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION))
+    assert torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()
 
 
 @as_on_stock

@@ -145,13 +145,6 @@ def test_objects_that_a_warm_call_hands_to_its_graph():
     )
 
 
-@cured_by("limits.export", "DID NOT WARN")
-def test_export_beside_other_threads_warns():
-    gate = Gate()
-    with pytest.warns(ThreadSafetyWarning, match="cuDNN"):
-        race(lambda: torch.export.export(Net(gate), (X,)), gate, lambda: X + 1)
-
-
 @cured_by("limits.checkpoint", "DID NOT WARN")
 def test_checkpoint_beside_another_threads_draws_warns():
     def backward_beside(function, other):
@@ -180,6 +173,8 @@ def test_compiled_autograd_beside_other_threads_warns():
     with warnings.catch_warnings():
         warnings.simplefilter("error", ThreadSafetyWarning)
         backward(lambda: None)
+        gate = Gate()
+        race(lambda: backward(gate), gate, lambda: X + 1)
     gate = Gate()
     with pytest.warns(ThreadSafetyWarning, match="compiled autograd"):
-        race(lambda: backward(gate), gate, lambda: X + 1)
+        race(lambda: backward(gate), gate, torch.ones(1, requires_grad=True).sum().backward)

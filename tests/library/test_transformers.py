@@ -27,7 +27,7 @@ def saved_model(hook):
     return model, lambda dtype: Model.from_pretrained(folder.name, dtype=dtype)
 
 
-@cured_by("transformers_loading.dtype", "a serving thread")
+@cured_by("hand_swaps.default_dtype", "a serving thread")
 def test_load_changes_nothing_for_a_serving_thread():
     def serve():
         return torch.tensor([0.5]).dtype, torch.get_default_dtype(), torch.Tensor(1).dtype
@@ -41,7 +41,7 @@ def test_load_changes_nothing_for_a_serving_thread():
     assert model.model.rotary_emb.inv_freq.dtype is torch.float32
 
 
-@cured_by("transformers_loading.dtype transformers_loading.no_tying", "untied|default dtype")
+@cured_by("hand_swaps.default_dtype transformers_loading.no_tying", "untied|default dtype")
 def test_overlapping_loads():
     gates = Gate(), Gate()
     waiting = list(gates)

@@ -4,7 +4,7 @@ import importlib.util
 
 import torch
 
-from . import races
+from . import eager_races, races
 from .isolation import run_isolated
 
 
@@ -12,7 +12,7 @@ def check() -> int:
     """Print one row for each race as it finishes. Returns 1 if a race survives the patches."""
     chosen = [
         race
-        for race in races.RACES
+        for race in (*races.RACES, *eager_races.RACES)
         if race is not races.triton_tuning_beside_launch or importlib.util.find_spec("triton")
     ]
     print(f"torch {torch.__version__}; each race runs in a process of its own\n")

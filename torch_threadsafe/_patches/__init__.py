@@ -5,6 +5,6 @@ Importing a module registers its patch. No patch depends on the order in which t
 """
 
 from .._patch import PATCHES
-from . import cuda_graphs, dynamo, kernels, libraries, state, tracing
+from . import cuda_graphs, dynamo, eager, kernels, libraries, state, tracing
 
-__all__ = ["PATCHES", "cuda_graphs", "dynamo", "kernels", "libraries", "state", "tracing"]
+__all__ = ["PATCHES", "cuda_graphs", "dynamo", "eager", "kernels", "libraries", "state", "tracing"]

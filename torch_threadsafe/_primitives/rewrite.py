@@ -12,10 +12,12 @@ The new code finds its objects in globals named `_threadsafe_*`. They outlive `u
 frame that is still running the new code needs them.
 """
 
+import functools
 import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sized
+from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -70,8 +72,12 @@ def redirect(edits: Edits, function: Any, targets: Mapping[str, object]) -> None
     edits.on_undo(lambda: _redirected.__setitem__(function, before))
 
 
-def wrap_in_place(edits: Edits, function: Any, wrapper: Callable[..., Any]) -> None:
-    """Make `function` call `wrapper(original, ...)`, with its arguments by keyword where Python allows."""
+def wrap_in_place(edits: Edits, function: Any, wrapper: Callable[..., Any], *, rare: bool = False) -> None:
+    """Make `function` call `wrapper(original, ...)`, with its arguments by keyword where Python allows.
+
+    A function that warns is recompiled, which takes milliseconds. For a `rare` one, which most programs never
+    call and Dynamo never traces, that waits for the first call.
+    """
     function = _body(function)
     code = function.__code__
     original = FunctionType(
@@ -88,7 +94,17 @@ def wrap_in_place(edits: Edits, function: Any, wrapper: Callable[..., Any]) -> N
     if function in _redirected:
         _redirected[original] = _redirected[function]
     if {"warnings", "warn"} <= set(code.co_names):
-        keep_warning_location(edits, original)
+        if rare:
+            _bind(function, f"{label}_wrapper", functools.partial(_first_call, function, label, wrapper))
+        else:
+            keep_warning_location(edits, original)
+
+
+def _first_call(function: FunctionType, label: str, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _bind(function, f"{label}_wrapper", wrapper)
+    with suppress(Unrecognised):  # without its source, its warnings name our frame
+        keep_warning_location(Edits(), args[0])  # a copy of the function, so there is nothing to undo
+    return wrapper(*args, **kwargs)
 
 
 def _body(function: Any) -> FunctionType:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from . import scope
+from .edits import Edits
 from .lock import compile_lock
 from .rewrite import Attribute
 
@@ -51,6 +52,12 @@ class _Swap:
             delattr(self.target, self.name)
         else:
             setattr(self.target, self.name, self.original)
+
+
+def share(edits: Edits, target: Any, name: str, watched: Any) -> None:
+    """Keep replacements of `target.name` in the scoped value that `watched` has for it already."""
+    _swaps[id(target), name] = watched
+    edits.on_undo(lambda: _swaps.pop((id(target), name)))
 
 
 def own_getattr(target: Any, name: str) -> Any:

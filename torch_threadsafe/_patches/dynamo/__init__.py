@@ -2,10 +2,13 @@
 
 from . import (
     cache_reset,
+    changing_dicts,
     compile_lock,
     compile_once,
     device_guard,
     fullgraph,
+    isolated_regions,
+    late_compiles,
     lazy_backward,
     tracebacks,
     warm_lookups,

@@ -53,9 +53,9 @@ def _look_again(
     types: ModuleType,
     distributed: ModuleType,
     config: ModuleType,
-    c_eval_frame: ModuleType,
 ) -> None:
-    current_region = getattr(c_eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: _SHARED_REGION)
+    def current_region() -> int:
+        return getattr(convert_frame, "get_eval_frame_isolate_recompiles_id", lambda: _SHARED_REGION)()
 
     def compile_once(miss: cache_miss.Miss) -> Any:
         if config.disable or torch._C._len_torch_dispatch_stack():  # Dynamo may answer without the lock

@@ -1,3 +1,3 @@
 """Imports, and the libraries on top of torch."""
 
-from . import imports, transformers_imports, transformers_loading
+from . import hand_swaps, imports, transformers_imports, transformers_loading, transformers_sharing

@@ -5,40 +5,26 @@ default dtype stays wrong, and this and every later load leaves weights untied o
 an error. Here the changes cover the load, and the work that the model's constructor hands out.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from types import ModuleType
-from typing import Any
 
 import torch
 
 from ..._patch import Patch
 from ..._primitives.edits import Edits
 from ..._primitives.module_globals import ScopedGlobal, make_scoped
-from ..._primitives.rewrite import redirect, wrap_in_place
+from ..._primitives.rewrite import redirect
 from ..._primitives.swap import own, own_getattr, own_setattr
-from ..._primitives.threads import other_threads
 from ..groundwork import MODULE_GLOBALS, SCOPES
-from ..state.default_dtype import DefaultDtype
+from .hand_swaps import default_dtype
 
 patch = Patch(
-    "transformers_loading", "from_pretrained changes nothing for other threads", uses=SCOPES + MODULE_GLOBALS
+    "transformers_loading",
+    "from_pretrained changes nothing for other threads",
+    uses=(*SCOPES, *MODULE_GLOBALS, default_dtype),
 )
 
 _MODELING, _INITIALIZATION = "transformers.modeling_utils", "transformers.initialization"
 _ACCESSORS = {"getattr": own_getattr, "setattr": own_setattr}
-
-
-@patch.step(f"{_MODELING}: local_torch_dtype.__wrapped__")
-def _dtype(edits: Edits, modeling: ModuleType) -> None:
-    default_dtype = DefaultDtype(edits)
-
-    def local_dtype(original: Callable[..., Iterator[None]], /, **arguments: Any) -> Iterator[None]:
-        # With no other thread to disturb, the real default is changed. Threads that start later are ours.
-        with default_dtype.block() if other_threads() else nullcontext():
-            yield from original(**arguments)
-
-    wrap_in_place(edits, modeling.local_torch_dtype.__wrapped__, local_dtype)
 
 
 @patch.step(f"{_INITIALIZATION}: guard_torch_init_functions.__wrapped__")

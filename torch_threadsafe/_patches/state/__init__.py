@@ -1,6 +1,7 @@
 """Process-wide options, switches and generators."""
 
 from . import (
+    backend_flags,
     compiler_options,
     global_settings,
     incurable_races,

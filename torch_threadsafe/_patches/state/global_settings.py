@@ -5,6 +5,7 @@ A setting that another thread chose meanwhile is lost, or the compile, which saw
 waits for the compile in progress. Setting a value that already holds does not wait.
 """
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from ..._patch import Patch
 from ..._primitives.edits import Edits
 from ..._primitives.lock import compile_lock, under_compile_lock
-from ..._primitives.rewrite import wrap_in_place
+from ..._primitives.rewrite import redirect, wrap_in_place
 from ..groundwork import LOCK
 
 patch = Patch(
@@ -22,7 +23,6 @@ patch = Patch(
 )
 
 _ALREADY_HOLDS: dict[str, Callable[..., bool]] = {
-    "set_default_dtype": lambda d: d is torch.get_default_dtype(),
     "set_default_tensor_type": lambda t: False,
     "set_deterministic_debug_mode": lambda debug_mode: debug_mode == torch.get_deterministic_debug_mode(),
     "set_float32_matmul_precision": lambda precision: precision == torch.get_float32_matmul_precision(),
@@ -41,6 +41,14 @@ def _wait_in(name: str, already_holds: Callable[..., bool]) -> None:
 
 for _name, _already_holds in _ALREADY_HOLDS.items():
     _wait_in(_name, _already_holds)
+
+
+@patch.step("torch: set_default_dtype _C._set_default_dtype _C.get_default_dtype")
+def _set_default_dtype(edits: Edits, root: ModuleType) -> None:
+    """Waits at the C function, which a change that holds for one block of work never reaches."""
+    change, real = _between_compiles(lambda dtype: dtype is real()), root._C.get_default_dtype
+    setter = functools.partial(change, root._C._set_default_dtype)
+    redirect(edits, root.set_default_dtype, {"_C._set_default_dtype": setter})
 
 
 @patch.step("torch.backends.cuda: cuBLASModule.__setattr__")

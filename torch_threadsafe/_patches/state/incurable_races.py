@@ -14,19 +14,14 @@ import torch
 from ..._errors import ThreadSafetyWarning
 from ..._patch import Patch, Unrecognised
 from ..._primitives.edits import Edits
+from ..._primitives.per_thread import ThreadState, this_thread
 from ..._primitives.rewrite import functions_of, redirect, uses, wrap_in_place
 from ..._primitives.threads import Activity
-from ..groundwork import OUR_FRAMES, WITH_DYNAMO
+from ..groundwork import PER_THREAD, WITH_DYNAMO
 from .random_streams import WITHOUT_MODES, without_modes
 
-patch = Patch("limits", "warns when the program meets a race that has no cure", uses=OUR_FRAMES)
+patch = Patch("limits", "warns when the program meets a race that has no cure", uses=PER_THREAD)
 
-_EXPORT = (
-    "Other threads ran during torch.export, which switches off cuDNN, oneDNN and NNPACK for the whole "
-    "process. Meanwhile their operators used other kernels, which are slower and may round differently. "
-    "Export also puts fake tensors into the module, which a compiled call of that same module can pick up. "
-    "Export before the threads start, or in another process."
-)
 _CHECKPOINT = (
     "Activation checkpointing rewound a global random generator while other threads ran. If they draw from "
     "it too, they get repeated numbers and the recomputed dropout masks differ from the forward pass's, "
@@ -34,32 +29,32 @@ _CHECKPOINT = (
     "if the checkpointed code draws nothing."
 )
 _COMPILED_AUTOGRAD = (
-    "Other threads ran while compiled autograd was enabled, which it is for the whole process. Their "
-    "backward passes go through it too, and two at once raise or crash. Run backward passes on one thread "
-    "only, or leave compiled autograd off."
+    "This backward pass began while another thread had compiled autograd enabled, which it is for the whole "
+    "process. The pass goes through it too, and two at once raise or crash. Run backward passes on one "
+    "thread only, or leave compiled autograd off."
 )
 
 
-def _warn_if_others_run(edits: Edits, context_manager: Any, message: str) -> None:
-    def watched(original: Callable[..., Iterator[None]], /, **arguments: Any) -> Iterator[None]:
-        activity = Activity()
+@patch.step(
+    "torch._dynamo.compiled_autograd: _enable.__wrapped__", "torch.autograd.graph: _engine_run_backward"
+)
+def _compiled_autograd(edits: Edits, compiled_autograd: ModuleType, graph: ModuleType) -> None:
+    enabled_by: list[ThreadState] = []
+
+    def enable(original: Callable[..., Iterator[None]], /, **arguments: Any) -> Iterator[None]:
+        enabled_by.append(thread := this_thread())
         try:
             yield from original(**arguments)
-        finally:  # an error may be the race's doing
-            if activity.others_ran():
-                warnings.warn(message, ThreadSafetyWarning, stacklevel=1)
+        finally:
+            enabled_by.remove(thread)
 
-    wrap_in_place(edits, context_manager.__wrapped__, watched)
+    def watch_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if enabled_by and any(thread is not this_thread() for thread in enabled_by.copy()):
+            warnings.warn(_COMPILED_AUTOGRAD, ThreadSafetyWarning, stacklevel=1)
+        return original(*args, **kwargs)
 
-
-@patch.step("torch.export._trace: _ignore_backend_decomps.__wrapped__")
-def _export(edits: Edits, trace: ModuleType) -> None:
-    _warn_if_others_run(edits, trace._ignore_backend_decomps, _EXPORT)
-
-
-@patch.step("torch._dynamo.compiled_autograd: _enable.__wrapped__")
-def _compiled_autograd(edits: Edits, compiled_autograd: ModuleType) -> None:
-    _warn_if_others_run(edits, compiled_autograd._enable, _COMPILED_AUTOGRAD)
+    wrap_in_place(edits, compiled_autograd._enable.__wrapped__, enable)
+    wrap_in_place(edits, graph._engine_run_backward, watch_backward)
 
 
 @patch.step("torch.utils.checkpoint", WITHOUT_MODES, WITH_DYNAMO)

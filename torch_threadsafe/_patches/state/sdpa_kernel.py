@@ -1,86 +1,155 @@
 """`sdpa_kernel` saves the process-wide choice of attention backends, sets it, and restores it.
 
-Overlapping blocks restore each other's choice, so that flash attention, say, stays disabled for good, and
-the first to end takes away the backends of the second. Here each block's choice is a scoped value. torch's
-flags live in C++ and cannot be divided, so a backend is enabled while any block wants it.
+Other threads' attention is restricted too, and fails with "No available kernel". Overlapping blocks restore
+each other's choice, so that flash attention, say, stays disabled for good. Here the choice is a scoped value.
+
+torch reads its C++ flags inside the operator. They normally hold the newest block's choice. From the first
+time that a block has company, the operator sets them to its caller's, and calls that need different choices
+take turns.
 """
 
-import warnings
+import copy
+import functools
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from ..._errors import ThreadSafetyWarning
+import torch
+
 from ..._patch import Patch
 from ..._primitives import scope
 from ..._primitives.edits import Edits
-from ..._primitives.rewrite import redirect
+from ..._primitives.rewrite import redirect, wrap_in_place
+from ..._primitives.threads import other_threads
+from ..._primitives.turns import Turns
 from ..groundwork import SCOPES
 
-patch = Patch(
-    "sdpa_kernel", "overlapping sdpa_kernel() blocks leave the attention backends as they were", uses=SCOPES
+patch = Patch("sdpa_kernel", "an sdpa_kernel() block chooses the backends for its own work", uses=SCOPES)
+
+_Choice = dict[str, Any]  # by the name of the getter in torch._C
+_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
+
+
+class _Flags:
+    """Stands in for `torch._C` in the functions that read and set the choice."""
+
+    def __init__(self, backends: list[str]) -> None:
+        self._setters = {f"_get_{name}_sdp_enabled": f"_set_sdp_use_{name}" for name in backends}
+        self._setters["_get_sdp_priority_order"] = "_set_sdp_priority_order"
+        for getter, setter in self._setters.items():
+            setattr(self, getter, functools.partial(self._get, getter))
+            setattr(self, setter, functools.partial(self._set, getter))
+        # Its `shared` is None for as long as the real flags are the process's own choice.
+        self.choice: scope.Scoped[_Choice | None] = scope.Scoped(None, self._rest)
+        self.turns = Turns(self._write, self._rest)
+
+    def block(self) -> scope.Block:
+        with scope.lock, self.turns.lock:
+            if other_threads() or not set(self.choice.blocks) <= set(scope.in_force()):
+                _intercept_attention()
+            if self.choice.shared is None:
+                self.choice.shared = {getter: getattr(torch._C, getter)() for getter in self._setters}
+            return scope.Block({self.choice: self.choice.get()})
+
+    def _get(self, getter: str) -> Any:
+        with self.turns.lock:
+            choice = self.choice.get()
+            return copy.copy(choice[getter]) if choice else getattr(torch._C, getter)()
+
+    def _set(self, getter: str, value: Any) -> None:
+        with scope.lock, self.turns.lock:
+            choice = self.choice.get()
+            if choice and isinstance(value, type(choice[getter])):
+                self.choice.set_in(self.choice.holder(), choice | {getter: value})
+            else:  # torch's setter raises its own error for a bad value
+                getattr(torch._C, self._setters[getter])(value)
+
+    def _write(self, choice: Any) -> None:
+        for getter, value in (choice or self.choice.shared or {}).items():
+            getattr(torch._C, self._setters[getter])(value)
+
+    def _rest(self) -> None:
+        """Between calls the flags are what stock torch would have, for code that reads them directly."""
+        with self.turns.lock:
+            if not self.turns.inside:
+                blocks = self.choice.blocks.copy()
+                self._write(blocks[-1].values.get(self.choice) if blocks else None)
+                if not blocks:
+                    self.choice.shared = None
+
+
+_installed: list[_Flags] = []
+_library: list[Any] = []
+
+
+def _intercept_attention() -> None:
+    """Put a kernel in front of the operator. It stays: removing it could crash a call under way."""
+    if _library:
+        return
+    operator, key_set = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKeySet
+    below = key_set(torch._C.DispatchKey.BackendSelect)
+
+    def in_turn(call: Callable[..., Any]) -> Callable[..., Any]:
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if not _installed:
+                return call(keys, *args, **kwargs)
+            turns, choice = _installed[0].turns, _installed[0].choice
+            ticket = turns.enter(choice.get() if choice.holder() else None)
+            try:
+                return call(keys, *args, **kwargs)
+            finally:
+                turns.leave(ticket)
+
+        return kernel
+
+    def redispatch(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return operator.redispatch(keys - below, *args, **kwargs)
+
+    # The operator is decomposed at its autograd key, or below BackendSelect in inference mode.
+    calls = {
+        key: torch.library.get_kernel(operator, key).call_boxed for key in ("AutogradCPU", "AutogradCUDA")
+    }
+    _library.append(torch.library.Library("aten", "IMPL"))
+    for key, call in (calls | {"BackendSelect": redispatch}).items():
+        _library[0].impl(operator, in_turn(call), key, with_keyset=True)
+
+
+def _use_flags(edits: Edits, cuda: ModuleType, flags: _Flags, backend: str) -> None:
+    getter, setter = getattr(flags, f"_get_{backend}_sdp_enabled"), getattr(flags, f"_set_sdp_use_{backend}")
+
+    def is_enabled(original: Callable[[], bool], /) -> Any:
+        return original() if torch.compiler.is_dynamo_compiling() else getter()
+
+    def enable(original: Callable[[bool], None], /, enabled: bool) -> Any:
+        return original(enabled) if torch.compiler.is_dynamo_compiling() else setter(enabled)
+
+    wrap_in_place(edits, getattr(cuda, f"{backend}_sdp_enabled"), is_enabled)
+    wrap_in_place(edits, getattr(cuda, f"enable_{backend}_sdp"), enable)
+
+
+@patch.step(
+    "torch.nn.attention: sdpa_kernel.__wrapped__ _cur_sdpa_kernel_backends _sdpa_kernel _backend_names",
+    "torch.backends.cuda: " + " ".join(f"{name}_sdp_enabled enable_{name}_sdp" for name in _BACKENDS),
+    "torch._C: DispatchKeySet DispatchKey.BackendSelect _get_sdp_priority_order _set_sdp_priority_order",
+    "torch.library: get_kernel",
 )
+def _backends(edits: Edits, attention: ModuleType, cuda: ModuleType) -> None:
+    flags = _Flags(list(attention._backend_names))
 
+    def own_choice(choosing: Iterator[Any]) -> Iterator[Any]:
+        with flags.block():
+            yield from choosing
 
-class _Saved(list[Any]):
-    """What `sdpa_kernel` saves on entry and passes back on exit."""
+    def sdpa_kernel(original: Callable[..., Iterator[Any]], /, **arguments: Any) -> Iterator[Any]:
+        return own_choice(original(**arguments))
 
-    block: scope.Block
-
-
-class _Choices:
-    """Stands in for the two functions with which `sdpa_kernel` reads and writes torch's flags."""
-
-    def __init__(self, attention: ModuleType) -> None:
-        self._read, self._write = attention._cur_sdpa_kernel_backends, attention._sdpa_kernel
-        self._wanted: scope.Scoped[list[Any]] = scope.Scoped([])
-        self._enclosing: dict[scope.Block, tuple[scope.Block, ...]] = {}
-        self._overlapped = False
-
-    def save(self, with_priority: bool = False) -> _Saved:
-        with scope.lock:
-            enclosing = scope.in_force()
-            if set(self._wanted.blocks) <= set(enclosing):
-                # The flags are the caller's own, and a plain call may have changed them.
-                self._wanted.set_in(self._wanted.holder(), self._read(True))
-            else:
-                self._overlapped = True
-            saved = _Saved(self._read(with_priority))
-            saved.block = scope.Block({self._wanted: self._wanted.get()})
-            self._enclosing[saved.block] = enclosing
-            return saved
-
-    def choose(self, backends: list[Any], set_priority: bool = False) -> None:
-        with scope.lock:
-            if isinstance(backends, _Saved):
-                self._overlapped |= self._wanted.blocks[-1:] != [backends.block]
-                backends.block.end()
-                del self._enclosing[backends.block]
-            else:
-                self._wanted.set_in(self._wanted.holder(), backends)
-            outer = {block for open_block in self._wanted.blocks for block in self._enclosing[open_block]}
-            choices = [
-                block.values[self._wanted] for block in self._wanted.blocks[::-1] if block not in outer
-            ]
-            enabled = list(dict.fromkeys(backend for choice in choices for backend in choice))
-            if choices:
-                self._write(enabled, set_priority)
-            else:  # after an overlap, the last block to end may not be the one that changed the order
-                self._write(self._wanted.shared, set_priority or self._overlapped)
-                self._overlapped = False
-        if any(set(choice) != set(enabled) for choice in choices):
-            warnings.warn(
-                "Threads are in sdpa_kernel() blocks with different backends. torch keeps one choice for the "
-                "process, so each may get a backend that only the other asked for.",
-                ThreadSafetyWarning,
-                stacklevel=1,
-            )
-
-
-@patch.step("torch.nn.attention: sdpa_kernel.__wrapped__ _cur_sdpa_kernel_backends _sdpa_kernel")
-def _backends(edits: Edits, attention: ModuleType) -> None:
-    choices = _Choices(attention)
-    targets = {"_cur_sdpa_kernel_backends": choices.save, "_sdpa_kernel": choices.choose}
-    redirect(edits, attention.sdpa_kernel.__wrapped__, targets)
+    for function in (attention._cur_sdpa_kernel_backends, attention._sdpa_kernel):
+        redirect(edits, function, {"torch._C": flags})
+    for name in _BACKENDS:
+        _use_flags(edits, cuda, flags, name)
+    wrap_in_place(edits, attention.sdpa_kernel.__wrapped__, sdpa_kernel)
+    _installed[:] = [flags]
+    edits.on_undo(_installed.clear)
 
 
 class _ScopedVariable(scope.Scoped[Any]):

@@ -1,0 +1,87 @@
+"""One transformers model or tokenizer, called by several threads."""
+
+import copy
+
+import torch
+
+from torch_threadsafe._check.harness import Gate, race
+
+from .support import cured_by, isolated
+
+
+@cured_by("transformers_sharing.tokenizer", "another call's length")
+def test_shared_tokenizer():
+    import tokenizers
+    import transformers
+
+    class Slow(transformers.PreTrainedTokenizerFast):
+        def set_truncation_and_padding(self, **options):
+            super().set_truncation_and_padding(**options)
+            gate()
+
+    def length(limit):
+        return len(tokenizer("word " * 20, truncation=True, max_length=limit)["input_ids"])
+
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0}, "word"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    gate, tokenizer = Gate(), Slow(tokenizer_object=backend)
+    lengths = race(lambda: length(4), gate, lambda: length(8), may_wait=True)
+    assert lengths == (4, 8), "got another call's length"
+    gate, tokenizer = Gate(), copy.deepcopy(tokenizer)
+    assert race(lambda: length(4), gate, lambda: length(4)) == (4, 4)  # equal settings do not wait
+
+
+def tiny_config(**options):
+    from transformers import LlamaConfig
+
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    return LlamaConfig(**sizes, num_hidden_layers=1, max_position_embeddings=4, use_cache=False, **options)
+
+
+@cured_by("transformers_sharing.rotary_frequencies", "another prompt's frequencies")
+def test_shared_rotary_embedding():
+    from transformers.modeling_rope_utils import dynamic_rope_update
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    class DefinedLater(LlamaRotaryEmbedding):
+        @dynamic_rope_update
+        def forward(self, x, position_ids):
+            return (position_ids.float()[..., None] * self.inv_freq,)
+
+    class Pausing(torch.overrides.TorchFunctionMode):
+        """Stops between storing the frequencies and using them."""
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.float and args[0].shape[0] == 1:
+                gate()
+            return func(*args, **kwargs or {})
+
+    def rotate(length):
+        with Pausing():
+            return embedding(torch.ones(1), torch.arange(length)[None])[0]
+
+    config = tiny_config(rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4})
+    for cls in (DefinedLater, LlamaRotaryEmbedding):
+        gate, embedding = Gate(), cls(config)
+        alone = rotate(16), rotate(2)
+        got = race(lambda: rotate(16), gate, lambda: rotate(2), may_wait=True)
+        assert all(map(torch.equal, got, alone)), "got another prompt's frequencies"
+
+
+@isolated()
+def test_hidden_states_of_a_model_with_graph_breaks():
+    """transformers uses its one global collector only within one graph, where no thread can reach it."""
+    from transformers import LlamaModel
+
+    def states(model, token):
+        with torch.no_grad():
+            return model(torch.tensor([[token]]), output_hidden_states=True).hidden_states
+
+    gate, model = Gate(), LlamaModel(tiny_config()).eval()
+    pause = torch.compiler.disable(lambda: gate())
+    model.norm.register_forward_pre_hook(lambda *_: pause())
+    alone, compiled = (states(model, 1), states(model, 2)), torch.compile(model, backend="eager")
+    states(compiled, 1)
+    got = race(lambda: states(compiled, 1), gate, lambda: states(compiled, 2))
+    assert [len(each) for each in got] == [2, 2], "lost hidden states"
+    torch.testing.assert_close(got, alone)
