@@ -149,3 +149,16 @@ def test_export_records_the_same_graph_beside_other_threads():
 
     model, x = AsksForBackends().eval(), torch.ones(16, 2, 4, 4, 4).to(memory_format=torch.channels_last_3d)
     assert graphs() == Worker(graphs).result()
+
+
+@pytest.mark.gpu
+@isolated(fresh=True)
+def test_each_thread_gets_its_own_cuda_attention_kernel():
+    def node(*backends):
+        with sdpa_kernel(list(backends)) if backends else contextlib.nullcontext():
+            return scaled_dot_product_attention(q, q, q).grad_fn.name()
+
+    q = torch.randn(1, 2, 128, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    choices = [(), (MATH,), (FLASH,), (SDPBackend.EFFICIENT_ATTENTION,)]
+    alone = [{node(*backends)} for backends in choices]
+    assert together(lambda index: {node(*choices[index]) for _ in range(200)}, 4) == alone

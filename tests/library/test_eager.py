@@ -217,7 +217,7 @@ def test_safe_globals_in_one_thread():
         assert serialization.get_safe_globals() == []
 
 
-@cured_by("loading.sparse_checks", "size is inconsistent")
+@cured_by("loading.sparse_checks", "DID NOT RAISE")
 def test_each_load_checks_its_own_sparse_tensors():
     def file(index):
         return saved([torch.sparse_coo_tensor([[index]], [1.0], (4,), check_invariants=False), torch.ones(9)])
@@ -232,7 +232,7 @@ def test_each_load_checks_its_own_sparse_tensors():
     race(lambda: pytest.raises(RuntimeError, damaged, map_location=place), gate, sound)
 
 
-@cured_by("first_use.lazy_modules", "_initialize_hook|other weights")
+@cured_by("first_use.lazy_modules", "has_uninitialized_params")
 def test_first_calls_of_a_lazy_module():
     class Slow(nn.LazyLinear):
         def reset_parameters(self):

@@ -114,6 +114,17 @@ def test_plain_assignments_reach_every_thread():
         torch.set_default_dtype(DOUBLE)
         return previous
 
+    @contextlib.contextmanager
+    def restores_early():
+        previous = torch.get_default_dtype()
+        torch.set_default_dtype(HALF)
+        dtype = built()
+        torch.set_default_dtype(previous)
+        yield dtype
+
+    with restores_early() as dtype:
+        assert (dtype, built()) == (HALF, SINGLE)
+    assert elsewhere(built) is SINGLE
     logs_the_old_value()
     assert elsewhere(built) is HALF
     with never_restores():

@@ -362,8 +362,13 @@ def test_function_that_a_trace_replaces(step):
 
 @cured_by("export_module", "FakeTensor")
 def test_serving_a_module_while_it_is_exported():
+    def compile_then_pause():
+        if torch.compiler.is_exporting():  # this compiles, so the fake tensors go into the module itself
+            torch.cond(torch.ones(()) > 0, torch.sin, torch.cos, (torch.ones(1),))
+        gate()
+
     gate = Gate()
-    model = Net(gate)
+    model = Net(compile_then_pause)
     program, result = race(lambda: torch.export.export(model, (X,)), gate, lambda: model(X))
     assert type(result) is torch.Tensor, type(result)
     assert torch.equal(result, model(X)) and torch.equal(program.module()(X), result)

@@ -6,7 +6,9 @@ import torch
 
 from torch_threadsafe._check.harness import Gate, race
 
-from .support import cured_by, isolated
+from .support import cured_by, isolated, needs_transformers
+
+pytestmark = needs_transformers
 
 
 @cured_by("transformers_sharing.tokenizer", "another call's length")

@@ -7,7 +7,7 @@ The same assignment can be meant for the process or for one piece of work. It be
 
 Every other assignment is process-wide, and so is any in a program that has no other thread. A block ends when
 the old value is assigned back. If that never happens, its value becomes process-wide as soon as its context
-manager or its thread is gone. Whatever is decided, the assigning code always reads what it assigned last.
+manager or its thread is gone. A wrong verdict affects only what other threads see.
 """
 
 import dis
@@ -29,6 +29,7 @@ _WITH_DEPTH = 3  # __enter__, the generator of a @contextmanager, and one helper
 
 class _Begun(NamedTuple):
     block: scope.Block
+    enclosing: scope.Block | None
     displaced: Any
     thread: object
     code: CodeType
@@ -68,7 +69,10 @@ class HandSwapped:
             return
         frame, current = _assigning_frame(), self._read()
         manager = _manager_being_entered(frame)
-        begins = value is not current and (manager is not None or self._has_saved(frame, current))
+        begun = self._begun.get(holder) if holder else None
+        if begun and begun.manager and begun.manager() is manager:
+            manager = None  # one `with` is one block, however often it assigns
+        begins = manager is not None or (value is not current and self._has_saved(frame, current))
         if holder is not None and manager is None and self._restore(value, frame, begins):
             return
         if begins:
@@ -79,12 +83,13 @@ class HandSwapped:
             self._publish(value)
 
     def _start(self, value: Any, displaced: Any, code: CodeType, manager: object) -> None:
+        enclosing = self._value.holder()
         block, finish = self._begin(value)
         thread = this_thread()
         watcher = None
         if manager is not None and type(manager).__weakrefoffset__:
             watcher = weakref.ref(manager, lambda _: self._never_restored(block))
-        self._begun[block] = _Begun(block, displaced, thread, code, watcher, finish)
+        self._begun[block] = _Begun(block, enclosing, displaced, thread, code, watcher, finish)
         if self not in thread.values:
             thread.values[self] = True
             thread.on_exit.append(functools.partial(self._thread_ends, thread))
@@ -101,8 +106,6 @@ class HandSwapped:
             if begun.displaced is value and (not begins or begun.code is frame.f_code):
                 for each in ending:
                     self._end(each.block)
-                if self._read() is not value and self._value.holder() is not None:
-                    self._value.set(value)
                 return True
         return False
 
@@ -111,12 +114,17 @@ class HandSwapped:
             begun.finish()
 
     def _never_restored(self, block: scope.Block) -> None:
-        if (value := block.values.get(self._value)) is not None:
-            self._end(block)
+        if (begun := self._begun.get(block)) is None or not block.is_open:
+            return
+        value = block.values[self._value]
+        self._end(block)
+        if begun.enclosing is not None and begun.enclosing.is_open:
+            self._value.set_in(begun.enclosing, value)
+        else:
             self._publish(value)
 
     def _thread_ends(self, thread: object) -> None:
-        for begun in list(self._begun.values()):
+        for begun in list(self._begun.values())[::-1]:
             if begun.thread is thread and begun.manager is None:  # a `with` can still end on another thread
                 self._never_restored(begun.block)
 

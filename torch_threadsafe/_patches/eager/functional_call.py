@@ -31,7 +31,7 @@ patch = Patch(
 _ABSENT = object()
 
 
-class _View(MutableMapping[str, Any], dict[str, Any]):
+class _View(dict[str, Any]):
     """Takes the place of one of a module's dicts. Its own storage mirrors the original, for compiled code."""
 
     def __init__(self, module: torch.nn.Module, name: str) -> None:
@@ -63,11 +63,9 @@ class _View(MutableMapping[str, Any], dict[str, Any]):
 
 
 def _reading(name: str) -> Callable[..., Any]:
-    stored = getattr(dict, name)
-
     def method(self: _View, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return stored(self, *args)
+            return getattr(super(_View, self), name)(*args)
         return getattr(self.current(), name)(*args)
 
     return method
@@ -87,6 +85,8 @@ for _name in [
     "copy",
 ]:
     setattr(_View, _name, _reading(_name))
+for _name in ("pop", "popitem", "clear", "update", "setdefault", "_MutableMapping__marker"):
+    setattr(_View, _name, getattr(MutableMapping, _name))  # unlike dict's, these go through the methods above
 
 
 class _Call:
@@ -164,11 +164,11 @@ def _on_copies(swapping: Iterator[None], module: torch.nn.Module) -> Iterator[No
 def _views_of_weights(edits: Edits, stateless: ModuleType) -> None:
     def reparametrize(original: Callable[..., Iterator[None]], /, module: Any, **arguments: Any) -> Any:
         swapping = original(module, **arguments)
-        if torch.compiler.is_dynamo_compiling() or not (_call.blocks or other_threads()):
+        if torch.compiler.is_dynamo_compiling() or not arguments["parameters_and_buffers"]:
             return swapping
-        return _on_copies(swapping, module)
+        return _on_copies(swapping, module) if _call.blocks or other_threads() else swapping
 
-    expect_parameters(stateless._reparametrize_module.__wrapped__, "module")
+    expect_parameters(stateless._reparametrize_module.__wrapped__, "module", "parameters_and_buffers")
     wrap_in_place(edits, stateless._reparametrize_module.__wrapped__, reparametrize)
 
 

@@ -50,7 +50,7 @@ class DefaultDtype:
     def __init__(self, edits: Edits) -> None:
         self.value: scope.Scoped[torch.dtype | None] = scope.Scoped(None, self._on_change)
         self._constructor, self._modes = Edits(), dict[scope.Block, _Mode]()
-        self._getter = _Getter(edits, torch, "get_default_dtype", on_demand=True)
+        self._getter = _Getter(edits, torch, "get_default_dtype")
 
         def get_default_dtype() -> torch.dtype:
             # Dynamo cannot trace a scoped value, but it traces the mode.
@@ -118,7 +118,7 @@ class _Mode(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, dtype = kwargs or {}, self.dtype
-        if dtype is None or func in _EXPLICIT or _decides_dtype([*args, *kwargs.values()]):
+        if dtype in (None, _real_dtype()) or func in _EXPLICIT or _decides_dtype([*args, *kwargs.values()]):
             return func(*args, **kwargs)
         # asyncio tasks share their thread's modes.
         if not torch.compiler.is_dynamo_compiling() and self._value.holder() is not self._block:

@@ -94,7 +94,7 @@ def _intercept_attention() -> None:
             if not _installed:
                 return call(keys, *args, **kwargs)
             turns, choice = _installed[0].turns, _installed[0].choice
-            ticket = turns.enter(choice.get() if choice.holder() else None)
+            ticket = turns.enter(choice.get())
             try:
                 return call(keys, *args, **kwargs)
             finally:

@@ -15,9 +15,9 @@ from ..._primitives import scope
 from ..._primitives.edits import Edits
 from ..._primitives.lock import compile_lock
 from ..._primitives.rewrite import wrap_in_place
-from ..groundwork import LOCK, SCOPES
+from ..groundwork import LOCK
 
-patch = Patch("torchscript", "TorchScript and ONNX export take the compile lock", uses=LOCK + SCOPES)
+patch = Patch("torchscript", "TorchScript and ONNX export take the compile lock", uses=LOCK)
 
 
 def _locked(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
