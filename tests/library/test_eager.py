@@ -305,3 +305,27 @@ def test_parameters_used_compiled_and_eagerly():
     done.append(True)
     worker.result()
     torch.testing.assert_close(weights[0].grad, 2 * torch.ones(1).cos())
+
+
+@as_on_stock
+def test_blocks_round_a_graph_break():
+    """Dynamo then runs each block's own code frame by frame, and must compile none of ours."""
+
+    def function(x):
+        with block():
+            torch._dynamo.graph_break()
+            return layer(x), read()
+
+    layer, backends = nn.Linear(3, 1), torch.backends
+    blocks = [
+        (parametrize.cached, lambda: parametrize._cache_enabled),
+        (backends.mkldnn.flags, lambda: not backends.mkldnn.enabled),
+        (lambda: torch.autograd.set_detect_anomaly(True), torch.is_anomaly_enabled),
+        (lambda: eager_races.default_dtype(torch.float64), lambda: torch.ones(1).dtype is torch.float64),
+        (eager_races.empty_weights, lambda: nn.Linear(1, 1).weight.is_meta),
+    ]
+    for company in (int, older_thread):
+        company()
+        for block, read in blocks:
+            torch.compiler.reset()
+            assert torch.compile(function, backend="eager")(X)[1] and not read(), block

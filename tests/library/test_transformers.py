@@ -57,14 +57,19 @@ def test_overlapping_loads():
         assert {parameter.dtype for parameter in model.parameters()} == {dtype}
 
 
+def constant_(tensor):
+    """By way of a module that has imported it. `hand_swaps` alone would cover `torch.nn.init`."""
+    return torch.nn.modules.activation.constant_(tensor, 1)
+
+
 def initialised():
-    return torch.nn.init.ones_(torch.zeros(1)) is not None
+    return constant_(torch.zeros(1)) is not None
 
 
 def initialised_again():
     tensor = torch.zeros(1)
     tensor._is_hf_initialized = True
-    return bool(torch.nn.init.ones_(tensor))
+    return bool(constant_(tensor))
 
 
 def linspace_follows_the_default_device():

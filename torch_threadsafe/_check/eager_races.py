@@ -72,7 +72,11 @@ def overlapping_jvps() -> None:
     """Two calls of jvp."""
 
     def tangent(gate: Gate) -> Any:
-        return torch.func.jvp(lambda x: (gate(), x * x)[1], (torch.tensor(3.0),), (torch.tensor(1.0),))[1]
+        def square(x: torch.Tensor) -> torch.Tensor:
+            gate()
+            return x * x
+
+        return torch.func.jvp(square, (torch.tensor(3.0),), (torch.tensor(1.0),))[1]
 
     gates = Gate(), Gate()
     got = race(lambda: tangent(gates[0]), gates[0], lambda: tangent(gates[1]), gates[1], may_wait=True)

@@ -96,16 +96,17 @@ class HandSwapped:
 
     def _restore(self, value: Any, frame: FrameType, begins: bool) -> bool:
         """End the caller's own block that displaced `value`, and those inside it. False if it has none."""
-        ending = []
+        ending, exits = [], _exits(frame)
         for block in scope.in_force():
             if (begun := self._begun.get(block)) is None:
                 continue
-            if begun.thread is not this_thread() and frame not in block.generators and not _exits(frame):
+            if begun.thread is not this_thread() and frame not in block.generators and not exits:
                 break
-            ending.append(begun)
-            if begun.displaced is value and (not begins or begun.code is frame.f_code):
+            ending.append(block)
+            could_end = exits if begun.manager else not begins
+            if begun.displaced is value and (could_end or begun.code is frame.f_code):
                 for each in ending:
-                    self._end(each.block)
+                    self._end(each)
                 return True
         return False
 

@@ -79,4 +79,11 @@ class Turns:
 
 
 _all: weakref.WeakSet[Turns] = weakref.WeakSet()
-after_fork(lambda: [turns._reset() for turns in _all])
+
+
+def _forget_lost_threads() -> None:
+    for turns in _all:
+        turns._reset()
+
+
+after_fork(_forget_lost_threads)

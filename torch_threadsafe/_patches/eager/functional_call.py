@@ -9,7 +9,7 @@ the module itself, as on stock torch, and such blocks take turns.
 """
 
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -151,8 +151,7 @@ def _on_copies(swapping: Iterator[None], module: torch.nn.Module) -> Iterator[No
         with scope.Block({_call: call}):
             if torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:  # after a graph break
                 call.show()
-            with contextmanager(lambda: swapping)():
-                yield
+            yield from swapping
     finally:
         call.end()
 

@@ -4,7 +4,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ..._patch import step
+from ..._patch import Step, step
 from ..._primitives.edits import Edits
 from ..._primitives.lock import compile_lock
 from ..._primitives.module_globals import PerThreadModule
@@ -34,7 +34,8 @@ def skip_our_frames(edits: Edits, c_eval_frame: ModuleType) -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("torch_threadsafe._") and "._check" not in name and name not in _hidden:
             _hidden.add(name)
-            for function in functions_of(module, containers=True):
+            steps: list[Any] = [value.apply for value in vars(module).values() if type(value) is Step]
+            for function in (*functions_of(module, containers=True), *steps):
                 for code in code_tree(function.__code__):
                     c_eval_frame.set_code_exec_strategy(code, skip)
 

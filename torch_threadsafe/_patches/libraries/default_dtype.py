@@ -24,9 +24,9 @@ _FACTORIES = (
     *(torch.empty, torch.empty_strided, torch.eye, torch.linspace, torch.logspace),
     *(torch.normal, torch.ones, torch.rand, torch.randn, torch.zeros),
 )
-_EXPLICIT = (
-    *(torch.Tensor.float, torch.Tensor.double, torch.Tensor.half, torch.Tensor.bfloat16),
-    *(torch.Tensor.cfloat, torch.Tensor.cdouble, torch.Tensor.type, torch.Tensor.type_as),
+_EXPLICIT = tuple(
+    getattr(torch.Tensor, name)
+    for name in ("float", "double", "half", "bfloat16", "cfloat", "cdouble", "type", "type_as")
 )
 _CONVERTERS = (
     torch.tensor,

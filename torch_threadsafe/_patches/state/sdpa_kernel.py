@@ -27,6 +27,7 @@ from ..groundwork import SCOPES
 patch = Patch("sdpa_kernel", "an sdpa_kernel() block chooses the backends for its own work", uses=SCOPES)
 
 _Choice = dict[str, Any]  # by the name of the getter in torch._C
+_ORDER = "_get_sdp_priority_order"
 _BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
 
 
@@ -35,7 +36,7 @@ class _Flags:
 
     def __init__(self, backends: list[str]) -> None:
         self._setters = {f"_get_{name}_sdp_enabled": f"_set_sdp_use_{name}" for name in backends}
-        self._setters["_get_sdp_priority_order"] = "_set_sdp_priority_order"
+        self._setters[_ORDER] = "_set_sdp_priority_order"
         for getter, setter in self._setters.items():
             setattr(self, getter, functools.partial(self._get, getter))
             setattr(self, setter, functools.partial(self._set, getter))
@@ -43,13 +44,21 @@ class _Flags:
         self.choice: scope.Scoped[_Choice | None] = scope.Scoped(None, self._rest)
         self.turns = Turns(self._write, self._rest)
 
-    def block(self) -> scope.Block:
+    def own_choice(self, choosing: Iterator[Any]) -> Iterator[Any]:
+        """Run the generator of `sdpa_kernel` as a block."""
         with scope.lock, self.turns.lock:
             if other_threads() or not set(self.choice.blocks) <= set(scope.in_force()):
                 _intercept_attention()
             if self.choice.shared is None:
                 self.choice.shared = {getter: getattr(torch._C, getter)() for getter in self._setters}
-            return scope.Block({self.choice: self.choice.get()})
+            block, before = scope.Block({self.choice: self.choice.get()}), self._get(_ORDER)
+        try:
+            yield from choosing
+        finally:
+            order = self._get(_ORDER)
+            block.end()
+            if order != before:  # torch restores the order of the enabled backends only
+                self._set(_ORDER, order)
 
     def _get(self, getter: str) -> Any:
         with self.turns.lock:
@@ -136,12 +145,8 @@ def _use_flags(edits: Edits, cuda: ModuleType, flags: _Flags, backend: str) -> N
 def _backends(edits: Edits, attention: ModuleType, cuda: ModuleType) -> None:
     flags = _Flags(list(attention._backend_names))
 
-    def own_choice(choosing: Iterator[Any]) -> Iterator[Any]:
-        with flags.block():
-            yield from choosing
-
     def sdpa_kernel(original: Callable[..., Iterator[Any]], /, **arguments: Any) -> Iterator[Any]:
-        return own_choice(original(**arguments))
+        return flags.own_choice(original(**arguments))
 
     for function in (attention._cur_sdpa_kernel_backends, attention._sdpa_kernel):
         redirect(edits, function, {"torch._C": flags})
