@@ -44,7 +44,7 @@ def _no_tying(edits: Edits, initialization: ModuleType, modeling: ModuleType) ->
     redirect(edits, initialization.no_tie_weights.__wrapped__, method)
 
 
-@patch.step(f"{_INITIALIZATION}: meta_device_safe_creation_ops.__wrapped__")
+@patch.step(f"{_INITIALIZATION}: meta_device_safe_creation_ops.__wrapped__", "torch: linspace")
 def _linspace(edits: Edits, initialization: ModuleType) -> None:
     # Not a dispatcher, which other threads' compiles would trace and guard on.
     targets = {"torch.linspace": ScopedGlobal(edits, torch, "linspace").attribute}
