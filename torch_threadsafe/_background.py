@@ -38,9 +38,8 @@ def compile_in_background(model: Any = None, **options: Any) -> Any:
         install()
     for_worker = torch.compile(model, **options)
     # With fullgraph=True, torch would raise at the end of an eager call. The worker applies that option.
-    compiled = (
-        torch.compile(model, **options | {"fullgraph": False}) if options.get("fullgraph") else for_worker
-    )
+    in_foreground: dict[str, Any] = options | {"fullgraph": False}
+    compiled = torch.compile(model, **in_foreground) if options.get("fullgraph") else for_worker
     importlib.import_module("torch._inductor.config")
     step = next(step for step in status()["background"].steps if step.name == answer_misses.name)
     if step.state is not State.APPLIED:

@@ -206,7 +206,8 @@ def _difference(got: Any, want: Any, rtol: float | None, atol: float | None) -> 
 
 def _compares_by_fields(value: Any) -> bool:
     """A dataclass's own `==` fails on tensors, and that of an object such as a cache knows only identity."""
-    by_identity = type(value).__eq__ is object.__eq__ and not callable(value)
+    kind: Any = type(value)
+    by_identity = kind.__eq__ is object.__eq__ and not callable(value)
     return hasattr(value, "__dict__") and (by_identity or dataclasses.is_dataclass(value))
 
 

@@ -1,4 +1,4 @@
-"""A server's steady state: sixteen threads, and short-lived ones, at a fixed set of shapes. Default: 30 minutes.
+"""A server's steady state: sixteen threads and short-lived ones, at fixed shapes. Default: 30 minutes.
 
 Every value is checked. Exits 1 if anything compiles, or memory grows, after the first fifth of the time.
 """

@@ -5,7 +5,7 @@ Importing a module registers its patch. No patch depends on the order in which t
 """
 
 from .._patch import PATCHES
-from . import background, children, cuda_graphs, dynamo, kernels, libraries, random, state, tracing
+from . import background, children, cuda_graphs, dynamo, eager, kernels, libraries, random, state, tracing
 
 __all__ = [
     "PATCHES",
@@ -13,6 +13,7 @@ __all__ = [
     "children",
     "cuda_graphs",
     "dynamo",
+    "eager",
     "kernels",
     "libraries",
     "random",

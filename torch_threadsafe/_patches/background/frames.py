@@ -23,7 +23,7 @@ def variant(frame: Any) -> Hashable:
     return values, torch.is_grad_enabled(), tuple(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
 
 
-def _describe(value: Any, depth: int) -> Hashable:
+def _describe(value: Any, depth: int) -> Any:
     kind = type(value)
     if kind in _CONSTANTS:
         return kind, value

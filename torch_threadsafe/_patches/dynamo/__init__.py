@@ -2,11 +2,14 @@
 
 from . import (
     cache_reset,
+    changing_dicts,
     compile_lock,
     compile_once,
     data_parallel,
     device_guard,
     fullgraph,
+    isolated_regions,
+    late_compiles,
     lazy_backward,
     tracebacks,
     warm_lookups,

@@ -6,6 +6,7 @@ from typing import Any
 
 def context_of(compiled: Any) -> Any:
     """None if it is not compiled. A function has the context only in its closure."""
+    context: Any
     if inspect.isfunction(compiled):
         cells = dict(zip(compiled.__code__.co_freevars, compiled.__closure__ or (), strict=True))
         context = cells["self"].cell_contents if "self" in cells else None

@@ -26,7 +26,7 @@ _DRAIN_SECONDS = 0.05
 _LEAST_PATIENCE, _MOST_PATIENCE = 64, 1 << 16
 
 
-class Turns:
+class DrawTurns:
     """How the draws of one kind of device take turns."""
 
     def __init__(self) -> None:
@@ -38,10 +38,10 @@ class Turns:
         """Called under the lock."""
 
 
-on_cpu, on_cuda = Turns(), Turns()
+on_cpu, on_cuda = DrawTurns(), DrawTurns()
 
 
-def turns(device: int) -> Turns:
+def turns(device: int) -> DrawTurns:
     return on_cpu if device == CPU else on_cuda
 
 

@@ -60,7 +60,7 @@ def cpu(edits: Edits, random: ModuleType) -> None:
             redirect(edits, function, {"default_generator": _CallersGenerator(draws.CPU)})
 
 
-def _use_streams(edits: Edits, turns: draws.Turns) -> None:
+def _use_streams(edits: Edits, turns: draws.DrawTurns) -> None:
     edits.replace(turns, "before", streams.before_draw)
     edits.on_undo(draws.kernels.remove)
 

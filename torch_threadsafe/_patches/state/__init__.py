@@ -1,6 +1,7 @@
 """Process-wide options and switches."""
 
 from . import (
+    backend_flags,
     compiler_options,
     global_settings,
     incurable_races,
