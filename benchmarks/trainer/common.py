@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from dflash_train import config, data
-from dflash_train.corpus import Corpus, Subset
+from dflash_train.data.corpus import Corpus, Subset
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.target.loading import load_text_config
 

@@ -20,8 +20,8 @@ from step import Drafting, rehearse, update
 
 import torch_threadsafe
 from dflash_train.config import TargetConfig
+from dflash_train.data.schedule import Schedule, deal
 from dflash_train.devices import compute_dtype
-from dflash_train.schedule import Schedule, deal
 from dflash_train.target.loading import load_target
 from dflash_train.target.tapping import TappedTarget, truncate
 

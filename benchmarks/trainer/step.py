@@ -8,12 +8,12 @@ from common import DEVICE, print_profile, release_memory, serve, settings_for, t
 
 import torch_threadsafe
 from dflash_train.devices import compute_dtype
-from dflash_train.distributed import World
+from dflash_train.devices.processes import World
 from dflash_train.drafter.model import initial_weights
 from dflash_train.drafter.objective import Totals
+from dflash_train.drafter.replica import Borrowed, Features, Replica
 from dflash_train.drafter.rows import Document, draw_anchors
 from dflash_train.optimiser import ShardedAdamW
-from dflash_train.replica import Borrowed, Features, Replica
 
 # bfloat16 keeps 8 bits, and a gradient has passed through some dozens of roundings.
 GRADIENT_TOLERANCE, LOSS_TOLERANCE = 0.05, 1e-3

@@ -10,9 +10,9 @@ from step import rehearse
 
 import torch_threadsafe
 from dflash_train.devices import Placement
-from dflash_train.distributed import World
+from dflash_train.devices.processes import World
 from dflash_train.drafter.model import initial_weights
-from dflash_train.trainer import Trainer
+from dflash_train.pipeline.steps import Trainer
 
 BATCH, STEPS_ALONE = 3, 10
 

@@ -10,8 +10,8 @@ import sys
 import torch
 from torch.nn.attention import flex_attention
 
-from dflash_train import cli, replica
-from dflash_train.drafter import masks
+from dflash_train import cli
+from dflash_train.drafter import masks, replica
 
 if __name__ == "__main__":
     flex_attention._validate_device = lambda *tensors: None

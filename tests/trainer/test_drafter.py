@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from dflash_train.distributed import World
+from dflash_train.devices.processes import World
 from dflash_train.drafter import export
 from dflash_train.drafter.model import to_published
 from dflash_train.drafter.objective import Totals, block_loss
+from dflash_train.drafter.replica import Borrowed, Features, Replica
 from dflash_train.drafter.rows import Document, Padding, default_gamma, draw_anchors, pack_row
 from dflash_train.optimiser import ShardedAdamW
-from dflash_train.replica import Borrowed, Features, Replica
 from tests.trainer.runs import tiny_config
 
 REFERENCE = Path(__file__).parent / "reference"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dflash_train.distributed import World
+from dflash_train.devices.processes import World
 from dflash_train.optimiser import STATE_KINDS, ShardedAdamW, learning_rate
 from tests.trainer.runs import tiny_config
 

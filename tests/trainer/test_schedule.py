@@ -3,9 +3,9 @@ from collections import Counter
 import numpy as np
 
 from dflash_train import data
-from dflash_train.corpus import Corpus, Subset, load_corpus
+from dflash_train.data.corpus import Corpus, Subset, load_corpus
+from dflash_train.data.schedule import Schedule, deal
 from dflash_train.drafter.rows import Padding, round_up
-from dflash_train.schedule import Schedule, deal
 from tests.trainer.runs import tiny_config
 
 

@@ -16,7 +16,7 @@ from dflash_train.drafter import export
 from dflash_train.drafter.config import DrafterConfig, default_taps
 from dflash_train.drafter.model import weight_shapes
 from dflash_train.errors import UserError
-from dflash_train.run_folder import RunFolder
+from dflash_train.output.folder import RunFolder
 from tests.trainer.runs import EAGER, NO_EXTRAS, ONE_AND_ONE, train
 from tests.trainer.test_drafter import REFERENCE
 
@@ -54,7 +54,9 @@ from tests.trainer.test_drafter import REFERENCE
 def test_a_wrong_setting_is_refused_by_name_before_the_target_loads(
     flags, complaint, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr("dflash_train.trainer.load_target", lambda *_: pytest.fail("the target was loaded"))
+    monkeypatch.setattr(
+        "dflash_train.pipeline.steps.load_target", lambda *_: pytest.fail("the target was loaded")
+    )
     assert train(tmp_path, *flags) == 1
     assert complaint in capsys.readouterr().err
     assert not RunFolder(tmp_path).holds_results()

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from dflash_train.config import TargetConfig
+from dflash_train.drafter.replica import Features
 from dflash_train.drafter.rows import Document, Padding, pack_row
-from dflash_train.replica import Features
 from dflash_train.target.loading import decoder_layers, load_target, load_text_config
 from dflash_train.target.tapping import TappedTarget, truncate
 from tests.trainer.runs import losses, tiny_config, train

@@ -15,9 +15,10 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from dflash_train import checkpoint, cli
-from dflash_train.replica import Replica
-from dflash_train.run_folder import RunFolder
+from dflash_train import cli
+from dflash_train.drafter.replica import Replica
+from dflash_train.output import checkpoint
+from dflash_train.output.folder import RunFolder
 from dflash_train.target.tapping import TappedTarget
 from tests.trainer.runs import (
     EAGER,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dflash_train.commands import options
 from dflash_train.config import RunConfig
 from dflash_train.errors import UserError
-from dflash_train.run_folder import RunFolder
+from dflash_train.output.folder import RunFolder
 
 if TYPE_CHECKING:
     from dflash_train.decoding.evaluation import Evaluation, Prompt
@@ -104,8 +104,8 @@ def run(args: argparse.Namespace) -> int:
 def _prompts(
     args: argparse.Namespace, config: RunConfig, text_config: Any, tokenizer: Any, count: int
 ) -> "list[Prompt]":
-    from dflash_train.corpus import load_corpus
     from dflash_train.data import Report
+    from dflash_train.data.corpus import load_corpus
     from dflash_train.data.readers import find_files
     from dflash_train.data.templating import ChatFormat
     from dflash_train.decoding.answers import context_length

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from dflash_train import config
 from dflash_train.config import RunConfig
 from dflash_train.errors import UserError
-from dflash_train.run_folder import RunFolder
+from dflash_train.output.folder import RunFolder
 
 # What a resumed run must keep, beside its data and the drafter's shape, which the checkpoint itself holds.
 _KEPT_ON_RESUME = ("target", "drafter", "train")
@@ -111,6 +111,6 @@ def run(args: argparse.Namespace) -> int:
 
         torch_threadsafe.install()
 
-    from dflash_train.session import train
+    from dflash_train.pipeline.run import train
 
     return train(settings, folder, resume=args.resume)

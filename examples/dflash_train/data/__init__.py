@@ -2,6 +2,7 @@
 
 readers (files -> JSON values) -> records (values -> conversations or ids)
     -> templating (conversations -> ids and masks) -> cache (on disk) -> dataset
+    -> corpus (a run's training and held-out samples) -> schedule (each step's rows)
 """
 
 from pathlib import Path

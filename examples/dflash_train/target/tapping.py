@@ -19,12 +19,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from dflash_train.compiling import allow_recompiles_per_device
 from dflash_train.config import RunConfig
 from dflash_train.devices import Mark, transfer, upload
+from dflash_train.devices.compiling import allow_recompiles_per_device
+from dflash_train.drafter.replica import Features
 from dflash_train.drafter.rows import Ints, Row, round_up
 from dflash_train.errors import UserError
-from dflash_train.replica import Features
 from dflash_train.target.loading import decoder_layers
 
 #: On a GPU, lengths are padded to a multiple of this, so that the target meets few shapes.

@@ -12,10 +12,10 @@ import torch
 import torch.cuda.nccl
 from torch import Tensor
 
-from dflash_train.compiling import Compiler
 from dflash_train.config import RunConfig, TrainConfig
 from dflash_train.devices import transfer
-from dflash_train.distributed import World
+from dflash_train.devices.compiling import Compiler
+from dflash_train.devices.processes import World
 
 STATE_KINDS = ("weights", "exp_avg", "exp_avg_sq")
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dflash_train.compiling import Compiler
 from dflash_train.config import RunConfig, RuntimeConfig
 from dflash_train.devices import upload
+from dflash_train.devices.compiling import Compiler
 from dflash_train.drafter import masks
 from dflash_train.drafter.attention import TILE, Mask
 from dflash_train.drafter.config import DrafterConfig

@@ -18,11 +18,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dflash_train.config import RuntimeConfig
+from dflash_train.data.schedule import Job, RowPlan, Schedule, deal
 from dflash_train.devices import Mark, explaining_out_of_memory, own_stream
-from dflash_train.distributed import World
+from dflash_train.devices.processes import World
+from dflash_train.drafter.replica import Features, Replica
 from dflash_train.drafter.rows import Row
-from dflash_train.replica import Features, Replica
-from dflash_train.schedule import Job, RowPlan, Schedule, deal
 from dflash_train.target.tapping import TappedTarget
 
 TARGET_REMEDIES = "lower data.max_length, or keep runtime.target_devices and runtime.drafter_devices apart"

@@ -11,7 +11,7 @@ from typing import Any
 
 from dflash_train.config import OutputConfig
 from dflash_train.files import write_atomically
-from dflash_train.run_folder import RunFolder
+from dflash_train.output.folder import RunFolder
 
 Record = dict[str, Any]
 

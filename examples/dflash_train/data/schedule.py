@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dflash_train.config import RunConfig
-from dflash_train.corpus import Corpus, Subset
+from dflash_train.data.corpus import Corpus, Subset
 from dflash_train.drafter.rows import Document, Ints, draw_anchors
 
 # Keep the generators that are seeded for different purposes apart.

@@ -1,25 +1,25 @@
 """One invocation of ``train``: set-up, checkpoints and signals, and the exported drafter."""
 
 import os
-import signal
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 import transformers
 from safetensors import SafetensorError
 
-from dflash_train import checkpoint, preflight
 from dflash_train.config import RunConfig
 from dflash_train.devices import Placement, place
-from dflash_train.display import Display
-from dflash_train.distributed import World, joined, local_rank_and_size
+from dflash_train.devices.processes import World, joined, local_rank_and_size
 from dflash_train.drafter import export
 from dflash_train.errors import UserError
-from dflash_train.metrics import MetricsLog, Record
-from dflash_train.run_folder import RunFolder
-from dflash_train.trainer import Step, Trainer
+from dflash_train.output import checkpoint
+from dflash_train.output.display import Display
+from dflash_train.output.folder import RunFolder
+from dflash_train.output.metrics import MetricsLog, Record
+from dflash_train.pipeline import preflight
+from dflash_train.pipeline.signals import catching_signals
+from dflash_train.pipeline.steps import Step, Trainer
 
 #: The run ends after this many steps in a row whose loss or gradient was not finite.
 MOST_SKIPPED_IN_A_ROW = 20
@@ -41,34 +41,6 @@ def _share_cores(placement: Placement) -> None:
     workers = sum(device.type == "cpu" for device in placement.targets + placement.drafters)
     if workers and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(-(-torch.get_num_threads() // workers))
-
-
-@contextmanager
-def _catching_signals() -> Iterator[list[int]]:
-    """Yield a list that gets the first SIGINT, SIGTERM or SIGHUP. A second has its usual effect."""
-    caught: list[int] = []
-    in_main = threading.current_thread() is threading.main_thread()
-    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
-    if in_main and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Under nohup it stays ignored.
-        usual[signal.SIGHUP] = signal.SIG_DFL
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-    def catch(number: int, frame: object) -> None:
-        caught.append(number)
-        if number != signal.SIGHUP:  # A closing terminal sends several.
-            restore()
-        with suppress(OSError):
-            os.write(2, b"\nStopping after this step, with a checkpoint. Signal again to stop without one.\n")
-
-    for number in usual:
-        signal.signal(number, catch)
-    try:
-        yield caught
-    finally:
-        restore()
 
 
 class _Session:
@@ -97,7 +69,7 @@ class _Session:
         if done > steps:
             raise UserError(f"the run is at step {done} already, past the {steps} steps asked for")
         with ExitStack() as stack:
-            caught = stack.enter_context(_catching_signals())
+            caught = stack.enter_context(catching_signals())
             if self._world.is_leader:
                 with self._writing():
                     self._folder.write_config(self._run)

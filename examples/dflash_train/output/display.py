@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dflash_train.errors import printable
-from dflash_train.metrics import Record
+from dflash_train.output.metrics import Record
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from dflash_train import checkpoint
 from dflash_train.config import RunConfig
-from dflash_train.corpus import Corpus, load_corpus
+from dflash_train.data.corpus import Corpus, load_corpus
 from dflash_train.devices import Placement, explaining_out_of_memory
-from dflash_train.display import Display
-from dflash_train.distributed import World
+from dflash_train.devices.processes import World
 from dflash_train.drafter import export
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import initial_weights
+from dflash_train.drafter.replica import uses_flex
 from dflash_train.errors import UserError
-from dflash_train.replica import uses_flex
-from dflash_train.run_folder import RunFolder
+from dflash_train.output import checkpoint
+from dflash_train.output.display import Display
+from dflash_train.output.folder import RunFolder
 from dflash_train.target.loading import load_text_config, load_tokenizer
 
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from dflash_train.config import RunConfig
-from dflash_train.corpus import Corpus
+from dflash_train.data.corpus import Corpus
+from dflash_train.data.schedule import Schedule
 from dflash_train.devices import Mark, Placement, compute_dtype, explaining_out_of_memory
-from dflash_train.distributed import World
+from dflash_train.devices.processes import World
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.objective import Totals
-from dflash_train.metrics import Record
+from dflash_train.drafter.replica import Borrowed, Replica
 from dflash_train.optimiser import ShardedAdamW, learning_rate
-from dflash_train.pipeline import DRAFTER_REMEDIES, TARGET_REMEDIES, Pipeline, Usage
-from dflash_train.replica import Borrowed, Replica
-from dflash_train.schedule import Schedule
+from dflash_train.output.metrics import Record
+from dflash_train.pipeline.threads import DRAFTER_REMEDIES, TARGET_REMEDIES, Pipeline, Usage
 from dflash_train.target.loading import frozen_tables, load_target
 from dflash_train.target.tapping import TappedTarget, truncate
 

@@ -1,0 +1,55 @@
+"""The streams, events and copies that keep the host from waiting for a device."""
+
+import time
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy.typing as npt
+import torch
+
+
+def upload(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def transfer(source: torch.Tensor, destination: torch.Tensor) -> None:
+    """Copy on the current streams. The host waits only if the destination is its own memory."""
+    if destination.is_cuda and not source.is_cuda:
+        source = source.to(destination.dtype).pin_memory()
+    destination.copy_(source, non_blocking=destination.is_cuda)
+
+
+class Mark:
+    """A point in the work that is queued on a device's current stream. On a CPU it has been reached."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._time = time.perf_counter()
+        self._device = device
+        self._event = None
+        if device.type == "cuda":
+            # A blocking event sleeps where a plain one would spin on a core.
+            self._event = torch.cuda.Event(enable_timing=True, blocking=True)
+            self._event.record(torch.cuda.current_stream(device))
+
+    def reached(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def hold_stream(self) -> None:
+        """Make the device's current stream, but not the host, wait for this point."""
+        if self._event is not None:
+            torch.cuda.current_stream(self._device).wait_event(self._event)
+
+    def hold_host(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Mark") -> float:
+        if self._event is None or earlier._event is None:
+            return self._time - earlier._time
+        return float(earlier._event.elapsed_time(self._event)) / 1000
+
+
+def own_stream(device: torch.device) -> AbstractContextManager[Any]:
+    """Give the calling thread a stream of its own on `device`, for the length of the block."""
+    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()

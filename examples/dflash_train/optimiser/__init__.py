@@ -1,0 +1,5 @@
+"""The update: AdamW over the drafters' devices, and the check that every device has received it."""
+
+from dflash_train.optimiser.adamw import STATE_KINDS, ShardedAdamW, adamw_update, learning_rate
+
+__all__ = ["STATE_KINDS", "ShardedAdamW", "adamw_update", "learning_rate"]
