@@ -171,8 +171,10 @@ class RunConfig:
             )
         for key in ("target_devices", "drafter_devices"):
             for name in getattr(self.runtime, key):
-                if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]*))?", name):
-                    raise UserError(f"runtime.{key}: {name!r} is not a device; use cpu, cuda or cuda:N")
+                if not re.fullmatch(r"cpu(:[1-9]?[0-9])?|cuda(:(0|[1-9][0-9]*))?", name):
+                    raise UserError(
+                        f"runtime.{key}: {name!r} is not a device; use cuda, cuda:N, cpu, or cpu:0 to cpu:99"
+                    )
 
     @property
     def row_tokens(self) -> int:

@@ -1,7 +1,9 @@
 """Ways to run the real trainer from a test, and to read what it wrote."""
 
+import itertools
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -84,6 +86,37 @@ def wait_until(condition, process):
         assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.002)
+
+
+def on_call(monkeypatch, owner, name, number, action):
+    """Run `action` with the call's arguments after the `number`th call of a function, or after all."""
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def wrapper(*arguments, **options):
+        result = original(*arguments, **options)
+        if number in (None, next(calls)):
+            action(*arguments)
+        return result
+
+    monkeypatch.setattr(owner, name, wrapper)
+
+
+def torchrun(processes):
+    """Python's arguments for that many processes on this machine."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={processes}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+
+
+def checkpoints(output):
+    return sorted(int(path.name.removeprefix("step-")) for path in (output / "checkpoints").glob("step-*"))
 
 
 def records(output):

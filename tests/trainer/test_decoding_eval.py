@@ -1,6 +1,7 @@
 """From `train` through the exported folder to `eval`."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -65,6 +66,20 @@ def test_an_overfitted_drafter_has_most_of_its_block_accepted(request, tmp_path,
     assert result["matches_greedy"] is True
     assert (result["prompts"], len(result["acceptance_by_position"])) == (3, BLOCK - 1)
     assert result["tokens"] > 60
+
+
+def test_a_static_cache_gives_the_same_rounds(llama_run, capsys):
+    growing, static = (evaluate(capsys, llama_run, *flags) for flags in ([], ["--cache", "static"]))
+    assert (growing["cache"], static["cache"]) == ("growing", "static")
+    for key in ("acceptance_by_position", "rounds", "tokens", "matches_greedy"):
+        assert static[key] == growing[key]
+
+
+def test_a_fault_is_shown_with_its_place_and_logit_gap(llama_run, capsys, monkeypatch):
+    monkeypatch.setattr("dflash_train.decoding.sessions.TargetSession.keep", lambda self, count: None)
+    assert cli.main(command(llama_run, "--untrained", "--max-prompts", 1)) == 0
+    shown = capsys.readouterr().out
+    assert re.search(r"1 of them by a FAULT.*\n  prompt 1, token \d+: logit gap .*: FAULT", shown)
 
 
 def test_an_untrained_drafter_scores_about_one(llama_run, capsys):

@@ -22,11 +22,11 @@ def update(optimiser, devices, parts, loss=1.0):
     return optimiser.step(on_device, *torch.tensor([loss, 4.0], device=devices[0]), 0.01)
 
 
-def assert_follows_torch(names, prepare=lambda optimiser: None):
+@pytest.mark.parametrize("names", LAYOUTS)
+def test_equals_clipping_and_torchs_adamw(names):
     generator, devices = torch.Generator().manual_seed(0), [torch.device(name) for name in names]
     weights = random_tensors(generator)
     optimiser = ShardedAdamW(tiny_config("train.weight_decay=0.1"), weights, devices, torch.float32, World())
-    prepare(optimiser)
     theirs = torch.optim.AdamW(weights.values(), lr=0.01, weight_decay=0.1)
     for scale in (10.0, 0.01, 1.0):  # Some are clipped and some not.
         parts = [random_tensors(generator, scale) for _ in devices]
@@ -37,17 +37,6 @@ def assert_follows_torch(names, prepare=lambda optimiser: None):
         theirs.step()
     for copy in optimiser.weights.values():
         torch.testing.assert_close(copy, weights, check_device=False)
-
-
-@pytest.mark.parametrize("names", LAYOUTS)
-def test_equals_clipping_and_torchs_adamw(names):
-    assert_follows_torch(names)
-
-
-@pytest.mark.gpu
-def test_sums_by_nccl_over_every_gpu():
-    names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    assert_follows_torch(names, lambda optimiser: setattr(optimiser, "_by_nccl", True))
 
 
 def test_updates_below_bfloat16s_precision_add_up_in_the_master():

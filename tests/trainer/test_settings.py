@@ -1,5 +1,6 @@
 """Wrong settings are refused by name, and right ones land where they should."""
 
+import itertools
 import json
 import re
 import shutil
@@ -40,6 +41,10 @@ from tests.trainer.test_drafter import REFERENCE
         (["--set", "runtime.attention=flex"], "runtime.attention is flex"),
         (["--set", "drafter.layer_types=['full_attention']"], "drafter.layer_types has 1 entries"),
         (["--set", "drafter.target_layer_ids=[1, 5]"], "drafter.target_layer_ids must lie in 0..4"),
+        (["--set", "drafter.target_layer_ids=[3, 1, 1]"], "must rise, since the servers collect each layer"),
+        (["--set", "drafter.target_layer_ids=[1, 1]"], "give [1], not [1, 1]"),
+        (["--set", 'target.random={model_type="t5"}'], "t5, is not a causal language model"),
+        (["--drafter-devices", "cpu:200"], "'cpu:200' is not a device"),
         (["--set", "drafter.mask_token_id=128"], "drafter.mask_token_id"),
         (["--set", "drafter.key_value_heads=3"], "drafter.key_value_heads"),
         (["--max-steps", "0"], "train.max_steps"),
@@ -132,6 +137,68 @@ def test_a_drafter_folder_that_does_not_match_its_config_is_refused(change, comp
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match=re.escape(complaint)):
         export.load_drafter(tmp_path)
+
+
+def reference_with(folder, layers, table, name, value):
+    shutil.copytree(REFERENCE / layers, folder)
+    published = json.loads((folder / "config.json").read_text())
+    (published.setdefault(table, {}) if table else published)[name] = value
+    (folder / "config.json").write_text(json.dumps(published))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("table", "name", "refused", "harmless"),
+    [
+        (None, "is_causal", True, False),
+        ("dflash_config", "causal", True, False),
+        ("dflash_config", "use_swa", True, False),
+        ("dflash_config", "swa_window_size", 64, None),
+        ("dflash_config", "sample_from_anchor", True, False),
+        (None, "sample_from_anchor", True, False),
+        ("dflash_config", "input_embedding_scale", 8.0, 1.0),
+        ("dflash_config", "output_multiplier", 0.5, 1.0),
+        ("dflash_config", "final_logit_softcapping", 30.0, None),
+        (None, "partial_rotary_factor", 0.5, 1.0),
+        ("rope_parameters", "partial_rotary_factor", 0.5, 1.0),
+        ("rope_scaling", "type", "yarn", "default"),
+        ("rope_scaling", "rope_type", "yarn", "default"),
+    ],
+)
+def test_a_field_that_would_make_it_another_model_is_refused(
+    table, name, refused, harmless, tmp_path, capsys
+):
+    folder = reference_with(tmp_path / "refused", "full", table, name, refused)
+    assert train(tmp_path / "run", "--init-from", folder) == 1
+    assert f"{name} is {refused!r}" in capsys.readouterr().err
+    folder = reference_with(tmp_path / "harmless", "full", table, name, harmless)
+    assert export.load_config(folder) == export.load_config(REFERENCE / "full")
+
+
+@pytest.mark.parametrize("value", [False, True])
+def test_one_causality_for_sliding_and_full_layers_is_refused(value, tmp_path):
+    with pytest.raises(UserError, match="it must be left out"):
+        export.load_config(reference_with(tmp_path / "mixed", "sliding", None, "is_causal", value))
+
+
+def test_a_mask_embedding_of_its_own_is_refused(tmp_path):
+    folder = shutil.copytree(REFERENCE / "full", tmp_path / "drafter")
+    torch.save(torch.ones(32), folder / "mask_embedding.pt")
+    with pytest.raises(UserError, match=r"mask_embedding\.pt is not supported"):
+        export.load_config(folder)
+
+
+def test_the_default_taps_always_rise():
+    assert default_taps(5, 6) == (1, 2, 3)
+    for count, depth in itertools.product(range(1, 12), range(2, 40)):
+        taps = default_taps(count, depth)
+        assert list(taps) == sorted(set(taps)) and taps[-1] < depth - 1
+        assert len(taps) == count or depth < count + 3
+
+
+def test_a_run_with_template_arguments_says_how_to_serve_it(tmp_path, capsys):
+    assert train(tmp_path, "--set", "data.template_args={enable_thinking=false}", *ONE_AND_ONE, steps=1) == 0
+    assert """--default-chat-template-kwargs '{"enable_thinking": false}'""" in capsys.readouterr().err
 
 
 def test_the_output_scale_is_where_the_final_norm_starts(tmp_path):

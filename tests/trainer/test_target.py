@@ -1,10 +1,15 @@
 """Tapping real architectures at a tiny size."""
 
+import json
+import re
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
+from dflash_train import cli
 from dflash_train.config import TargetConfig
 from dflash_train.drafter.replica import Features
 from dflash_train.drafter.rows import Document, Padding, pack_row
@@ -97,3 +102,78 @@ def test_a_target_with_missing_weights_is_refused(tmp_path, capsys):
     )
     assert train(tmp_path / "run", "--target", tmp_path / "target") == 1
     assert "tensors are missing" in capsys.readouterr().err
+
+
+def saved_as_fp8(folder, quantization_config):
+    """As ModelOpt saves a model: FP8 weights, each beside its scale."""
+    load_target(TargetConfig(random=FAMILIES["llama"])).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        tensors[f"{name}_scale"] = scale = tensors[name].abs().max() / 448
+        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | quantization_config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("config", "complaint"),
+    [
+        ({"quantization_config": {"quant_method": "modelopt"}}, "does not know its quant_method, 'modelopt'"),
+        ({}, "42 scales would be dropped, among them model.layers.0.mlp.down_proj.weight_scale"),
+    ],
+)
+def test_a_target_whose_scales_would_be_dropped_is_refused(config, complaint, tmp_path, capsys):
+    assert train(tmp_path / "run", "--target", saved_as_fp8(tmp_path / "target", config)) == 1
+    assert complaint in capsys.readouterr().err
+
+
+def test_a_target_that_needs_a_missing_package_says_which(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.quantizers.quantizer_finegrained_fp8.is_accelerate_available", lambda: False
+    )
+    target = saved_as_fp8(tmp_path / "target", {"quantization_config": {"quant_method": "fp8"}})
+    assert train(tmp_path / "run", "--target", target) == 1
+    assert re.search("error: cannot load the weights.*accelerate", capsys.readouterr().err)
+
+
+IMAGE_TEXT = {
+    "mistral3": {
+        "text_config": {"model_type": "mistral", **GROUPED},
+        "vision_config": {"model_type": "pixtral", **SIZES, "num_hidden_layers": 1, "head_dim": 16},
+    },
+    "qwen3_vl": {
+        "text_config": {
+            **GROUPED,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]},
+        },
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 32,
+            "deepstack_visual_indexes": [],
+        },
+    },
+}
+
+
+@pytest.mark.parametrize("family", IMAGE_TEXT)
+def test_a_target_with_only_an_image_and_text_class_trains_and_decodes(family, tmp_path, capsys):
+    config = transformers.AutoConfig.for_model(family, **IMAGE_TEXT[family])
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "target")
+    assert train(tmp_path / "run", "--target", tmp_path / "target", steps=2) == 0
+    command = ["eval", "--run", str(tmp_path / "run"), "--device", "cpu", "--max-prompts", "1"]
+    assert cli.main([*command, "--max-new-tokens", "8", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["matches_greedy"]
+
+
+@pytest.mark.parametrize(
+    ("family", "servers"), [("gpt2", ["vLLM", "SGLang"]), ("qwen2", ["SGLang"]), ("llama", [])]
+)
+def test_a_target_that_a_server_cannot_tap_gets_a_warning_before_it_loads(family, servers, tmp_path, capsys):
+    target = f'target.random={{model_type="{family}", {", ".join(f"{k}={v}" for k, v in GROUPED.items())}}}'
+    assert train(tmp_path, "--set", target, steps=1) == 0
+    assert re.findall("vLLM|SGLang", capsys.readouterr().err.partition("Setting up the target")[0]) == servers

@@ -1,12 +1,10 @@
 """Whole runs, uncompiled: threads, processes, failures, checkpoints and resuming."""
 
 import errno
-import itertools
 import json
 import os
 import shutil
 import signal
-import socket
 import threading
 from contextlib import ExitStack
 
@@ -25,11 +23,14 @@ from tests.trainer.runs import (
     ONE_AND_ONE,
     TIMEOUT,
     assert_same_run,
+    checkpoints,
     finished,
     losses,
+    on_call,
     records,
     started,
     tiny,
+    torchrun,
     train,
     wait_until,
 )
@@ -50,28 +51,11 @@ def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "copy")
 
 
-def on_call(monkeypatch, owner, name, number, action):
-    """Run `action` with the call's arguments after the `number`th call of a function, or after all."""
-    original, calls = getattr(owner, name), itertools.count(1)
-
-    def wrapper(*arguments, **options):
-        result = original(*arguments, **options)
-        if number in (None, next(calls)):
-            action(*arguments)
-        return result
-
-    monkeypatch.setattr(owner, name, wrapper)
-
-
 def raising(error):
     def action(*_):
         raise error
 
     return action
-
-
-def checkpoints(output):
-    return sorted(int(path.name.removeprefix("step-")) for path in (output / "checkpoints").glob("step-*"))
 
 
 def assert_same_drafter(*outputs):
@@ -107,17 +91,7 @@ def test_losses_do_not_depend_on_threads_or_packing(flags, unbroken, tmp_path):
 
 
 def test_two_torchrun_processes_give_the_losses_of_one(unbroken, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    status, output = finished(*torchrun, "-m", "dflash_train", *tiny(tmp_path, *EAGER, steps=STEPS))
+    status, output = finished(*torchrun(2), "-m", "dflash_train", *tiny(tmp_path, *EAGER, steps=STEPS))
     assert status == 0, output
     assert_same_run(tmp_path, unbroken)
     # The leader computed only its share.

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 # Prompts, and new tokens for each: a minute or so for a target that suits the device.
 _DEFAULT_SIZES = {"cpu": (8, 64), "cuda": (16, 256)}
+_UNSERVABLE_TAPS = (
+    "The servers would misread this drafter, whose taps {} do not rise. "
+    "`dflash-train train --resume --output {}` writes the same drafter in a form that they read."
+)
 
 
 def add_parser(subparsers: Any) -> None:
@@ -53,6 +57,12 @@ def add_parser(subparsers: Any) -> None:
         action="store_true",
         help="as a baseline, use a drafter of this shape with fresh weights",
     )
+    parser.add_argument(
+        "--cache",
+        choices=["auto", "static", "growing"],
+        default="auto",
+        help="a static cache allows CUDA graphs (default: static on a GPU, if the target allows)",
+    )
     options.add_device_arguments(parser)
     options.add_skip_argument(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -77,6 +87,8 @@ def run(args: argparse.Namespace) -> int:
     text_config = load_text_config(config.target)
     shape = load_config(folder.drafter)
     shape.check_fits(text_config)
+    if shape.target_layer_ids != shape.served_taps:
+        options.tell([_UNSERVABLE_TAPS.format(list(shape.target_layer_ids), folder.path)])
     tokenizer = load_tokenizer(config.target)
     prompts = _prompts(args, config, text_config, tokenizer, args.max_prompts or count)
     weights = (
@@ -94,7 +106,15 @@ def run(args: argparse.Namespace) -> int:
             room = context_length(text_config) - len(prompt.ids)
             jobs.append((prompt.ids, min(room, args.max_new_tokens or prompt.default_limit(most, stops))))
         with options.progress_bar("Decoding", len(jobs)) as update:
-            result = evaluate(target, drafter, jobs, stops, on_prompt=lambda: update(advance=1))
+            result = evaluate(
+                target,
+                drafter,
+                jobs,
+                stops,
+                lambda: update(advance=1),
+                cache=args.cache,
+                tell=lambda text: options.tell([text]),
+            )
 
     setup = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
     print(json.dumps(dataclasses.asdict(result) | setup) if args.json else _describe(result, **setup))
@@ -144,9 +164,12 @@ def _prompts(
 def _describe(result: "Evaluation", device: str, dtype: str) -> str:
     matches = "yes"
     if not result.matches_greedy:
-        matches = f"no, on {result.mismatched_prompts} of {result.prompts} prompts"
-        if dtype != "float32":
-            matches += f" (in {dtype} near-ties can fall either way; check with --dtype float32)"
+        verdict = (
+            f"{result.faults} of them by a FAULT in decoding, which rounding cannot explain"
+            if result.faults
+            else f"each at a near-tie, which {dtype} can round either way"
+        )
+        matches = f"no, on {result.mismatched_prompts} of {result.prompts} prompts; {verdict}"
     speed = (
         f"{result.speedup:.2f}x ({result.tokens_per_second:.1f} tokens/s "
         f"against {result.plain_tokens_per_second:.1f} without the drafter)"
@@ -155,10 +178,16 @@ def _describe(result: "Evaluation", device: str, dtype: str) -> str:
         speed += "; understated, as this transformers needs a second pass to undo linear-attention layers"
     rows = {
         "decoded": f"{result.tokens} tokens for {result.prompts} prompts in {result.rounds} rounds "
-        f"({device}, {dtype})",
+        f"({device}, {dtype}, {result.cache} cache{', CUDA graphs' if result.cuda_graphs else ''})",
         "acceptance length": f"{result.acceptance_length:.2f} of {result.block_size}",
         "acceptance by position": " ".join(f"{share:.0%}" for share in result.acceptance_by_position),
         "speed-up": speed,
         "matches greedy": matches,
     }
-    return "\n".join(f"{name + ':':<24}{value}" for name, value in rows.items())
+    lines = [f"{name + ':':<24}{value}" for name, value in rows.items()]
+    lines += [
+        f"  prompt {found.prompt + 1}, token {found.position + 1}: logit gap {found.logit_gap:.3g}, "
+        f"tolerance {found.tolerance:.3g}: {'near-tie' if found.near_tie else 'FAULT'}"
+        for found in result.differences
+    ]
+    return "\n".join(lines)

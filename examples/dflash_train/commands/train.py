@@ -45,7 +45,7 @@ def add_parser(subparsers: Any) -> None:
     setting("--skip-bad-records", "data.skip_bad_records", "count bad records and go on", action="store_true")
     setting("--init-from", "drafter.init_from", "fine-tune this drafter folder", metavar="DIR")
     setting("--target-devices", "runtime.target_devices", "one entry a thread: cuda:0,cuda:1", **devices)
-    setting("--drafter-devices", "runtime.drafter_devices", "one entry a thread: cpu,cpu,cpu", **devices)
+    setting("--drafter-devices", "runtime.drafter_devices", "one entry a thread: cpu:0,cpu:1", **devices)
     setting("--max-steps", "train.max_steps", "the length of the run and its schedule", metavar="N", type=int)
     setting("--seed", "train.seed", "seeds the weights, the order and the anchors", metavar="N", type=int)
     setting(
@@ -104,6 +104,9 @@ def run(args: argparse.Namespace) -> int:
     # Rows of changing size fragment fixed segments, and the run would fail late.
     if settings.runtime.compile_mode != "reduce-overhead" and "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # Streams share CUDA's few hardware queues, 8 by default. A drafter's could land in a queue that a target
+    # thread's copy is holding up until its whole pass has ended.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     if settings.runtime.threadsafe:
         # The drafters wait for each other's first compile, and minutes of that are no sign of a deadlock.
         os.environ.setdefault("TORCH_THREADSAFE_LOG_WAIT_SECONDS", "600")

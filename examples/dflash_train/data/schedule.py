@@ -1,18 +1,18 @@
-"""What is computed when: the samples of each step, their anchors, and their packing into rows.
+"""What is computed when and where: the samples of each step, their anchors, and their packing into rows.
 
-All of it follows from the seed and the step's number. Threads and processes only decide who computes a
-row, so a run can resume from any step, on any number of them, and give the same losses.
+Samples and anchors follow from the seed and the step's number. Devices and processes only decide who computes
+a sample and in which row, so a run can resume from any step, on any number of them, and give the same losses.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from dflash_train.config import RunConfig
-from dflash_train.data.corpus import Corpus, Subset
+from dflash_train.data.corpus import Corpus
 from dflash_train.drafter.rows import Document, Ints, draw_anchors
 
 # Keep the generators that are seeded for different purposes apart.
@@ -32,6 +32,11 @@ class RowPlan:
     tokens: int = 0
     anchors: int = 0
 
+    @property
+    def cost(self) -> int:
+        """A drafter's work. An anchor is a block through every layer and the head; a token is 1/200 of it."""
+        return 200 * self.anchors + self.tokens
+
 
 @dataclass(frozen=True)
 class Job:
@@ -49,12 +54,14 @@ class Job:
 def deal(rows: Sequence[RowPlan], workers: int) -> Iterator[tuple[int, RowPlan]]:
     """Share `rows` evenly: pairs of worker and row, in the order that the rows will be needed."""
     load = [0] * workers
-    # An anchor is a block through every layer and the head; a token is a few projections, about 1/200 of it.
-    costs = [200 * row.anchors + row.tokens for row in rows]
-    for index in sorted(range(len(rows)), key=lambda index: -costs[index]):
+    for row in sorted(rows, key=lambda row: -row.cost):
         worker = load.index(min(load))
-        load[worker] += costs[index]
-        yield worker, rows[index]
+        load[worker] += row.cost
+        yield worker, row
+
+
+def _part(rows: Sequence[RowPlan], index: int, parts: int) -> list[RowPlan]:
+    return [row for part, row in deal(rows, parts) if part == index]
 
 
 class Schedule:
@@ -77,11 +84,29 @@ class Schedule:
         batch, held_out = self._run.train.batch_size, self._corpus.held_out
         for step in range(after + 1, self.steps + 1):
             visits = [self._visit(position) for position in range((step - 1) * batch, step * batch)]
-            yield Job(step, True, self._pack(visits, self._corpus.train))
+            yield Job(step, True, self._pack(self._alone(visits, train=True)))
             if self.evaluates_after(step):
-                yield Job(
-                    step, False, self._pack([Visit(index, 0) for index in range(len(held_out))], held_out)
-                )
+                visits = [Visit(index, 0) for index in range(len(held_out))]
+                yield Job(step, False, self._pack(self._alone(visits, train=False)))
+
+    def assign(
+        self, job: Job, devices: Sequence[Hashable], rank: int = 0, processes: int = 1
+    ) -> list[tuple[int, RowPlan]]:
+        """One process's share of `job`: pairs of thread and row, in the order that the rows will be needed.
+
+        `devices` has one entry a drafter thread. Each device gets the same work, however many threads it has.
+        Samples are shared out first and packed afterwards, since a step may have too few rows to divide.
+        """
+        samples = self._alone((visit for row in job.rows for visit in row.visits), train=job.train)
+        ours, distinct = _part(samples, rank, processes), list(dict.fromkeys(devices))
+        timed = []
+        for index, device in enumerate(distinct):
+            threads = [thread for thread, on in enumerate(devices) if on == device]
+            work_before = 0
+            for worker, row in deal(self._pack(_part(ours, index, len(distinct))), len(threads)):
+                timed.append((work_before, threads[worker], row))
+                work_before += row.cost
+        return [(thread, row) for _, thread, row in sorted(timed, key=lambda entry: entry[0])]
 
     def documents(self, job: Job, row: RowPlan) -> list[Document]:
         """Read a row's samples and draw their anchors. Any thread may call this."""
@@ -108,25 +133,30 @@ class Schedule:
             self._order = epoch, generator.permutation(len(self._corpus.train))
         return Visit(int(self._order[1][index]), epoch)
 
-    def _pack(self, visits: Sequence[Visit], samples: Subset) -> list[RowPlan]:
-        """First fit, largest first. A row is computed at its own size, so spare room costs nothing."""
-        run = self._run
-        sized = [
-            (
-                min(int(samples.candidates[visit.sample]), run.train.anchors),
-                int(samples.lengths[visit.sample]),
-                visit,
+    def _alone(self, visits: Iterable[Visit], *, train: bool) -> list[RowPlan]:
+        """A row for each visit."""
+        samples, most = self._corpus.train if train else self._corpus.held_out, self._run.train.anchors
+        return [
+            RowPlan(
+                [visit], int(samples.lengths[visit.sample]), min(int(samples.candidates[visit.sample]), most)
             )
             for visit in visits
         ]
+
+    def _pack(self, parts: Sequence[RowPlan]) -> list[RowPlan]:
+        """First fit, largest first. A row is computed at its own size, so spare room costs nothing."""
+        run = self._run
         rows: list[RowPlan] = []
-        for anchors, tokens, visit in sorted(sized, reverse=True):
+        for part in sorted(parts, key=lambda part: (part.anchors, part.tokens, part.visits), reverse=True):
             for row in rows:
-                if row.anchors + anchors <= run.row_anchors and row.tokens + tokens <= run.row_tokens:
+                if (
+                    row.anchors + part.anchors <= run.row_anchors
+                    and row.tokens + part.tokens <= run.row_tokens
+                ):
                     break
             else:
                 rows.append(row := RowPlan())
-            row.visits.append(visit)
-            row.tokens += tokens
-            row.anchors += anchors
+            row.visits += part.visits
+            row.tokens += part.tokens
+            row.anchors += part.anchors
         return rows

@@ -1,19 +1,29 @@
 """Judging a drafter by decoding with it."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_train.data.dataset import Report
 from dflash_train.data.readers import BadRecord
 from dflash_train.data.records import Tokens, convert_records, parse_record
 from dflash_train.data.templating import ChatFormat
+from dflash_train.decoding.differences import Difference, first_difference, is_greedy
 from dflash_train.decoding.speculative import decode_plainly, decode_speculatively
+from dflash_train.decoding.static import NotStatic, StaticSessions
 from dflash_train.drafter.model import Drafter
 from dflash_train.errors import UserError
+
+CacheKind = Literal["auto", "static", "growing"]
+
+# All but cuDNN's, which plans anew for each length that it meets. That can take longer than the decoding.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_TRIAL_TOKENS = 16
 
 
 class Prompt(NamedTuple):
@@ -51,6 +61,12 @@ class Evaluation:
     plain_tokens_per_second: float
     #: Whether the times include second target passes, for want of a cache that can drop rejected tokens.
     replayed: bool
+    #: For both ways of decoding: "static" or "growing", and whether passes were replayed from CUDA graphs.
+    cache: str = "growing"
+    cuda_graphs: bool = False
+    #: One for each mismatched prompt, and how many of them are no near-tie.
+    differences: list[Difference] = field(default_factory=list)
+    faults: int = 0
 
 
 def read_prompts(
@@ -63,7 +79,7 @@ def read_prompts(
     skip_bad_records: bool,
 ) -> Iterator[Prompt]:
     """One prompt a record: all that comes before its first answer, or the whole of it if it has none."""
-    chat = cache(make_chat)
+    chat = functools.cache(make_chat)
 
     def convert(value: Any) -> Prompt:
         record = parse_record(value, vocab_size)
@@ -83,25 +99,52 @@ def read_prompts(
         yield prompt
 
 
+def _static_sessions(
+    target: Any, drafter: Drafter, prompts: Sequence[tuple[list[int], int]]
+) -> StaticSessions:
+    """Both ways of decoding would share a fault of the static cache, so it is tried against no cache."""
+    static = StaticSessions(target, drafter, max(len(ids) + limit for ids, limit in prompts))
+    ids, limit = prompts[0]
+    if not is_greedy(target, ids, decode_plainly(target, ids, min(limit, _TRIAL_TOKENS), (), static).tokens):
+        raise NotStatic("it gives other tokens with a static cache than with none")
+    return static
+
+
 def evaluate(
     target: Any,
     drafter: Drafter,
     prompts: Sequence[tuple[list[int], int]],
     stops: Collection[int],
     on_prompt: Callable[[], object] = lambda: None,
+    *,
+    cache: CacheKind = "auto",
+    tell: Callable[[str], None] = lambda text: None,
 ) -> Evaluation:
-    """Decodes each (prompt, most new tokens) with the drafter and without, in turn, and compares."""
-    block_size = drafter.config.block_size
-    # Untimed, so that neither side pays for loading kernels and growing the allocator.
-    ids, limit = prompts[0]
-    decode_speculatively(target, drafter, ids, min(limit, block_size + 1), stops)
-    decode_plainly(target, ids, min(limit, 3), stops)
+    """Decodes each (prompt, most new tokens) with the drafter and without, in turn, and compares.
 
-    drafted, plain = [], []
-    for ids, limit in prompts:
-        drafted.append(decode_speculatively(target, drafter, ids, limit, stops))
-        plain.append(decode_plainly(target, ids, limit, stops))
-        on_prompt()
+    The `cache` "auto" is static on a GPU if the target allows. On a CPU a growing one is faster.
+    """
+    block_size, on_gpu = drafter.config.block_size, target.device.type == "cuda"
+    static, drafted, plain, differences = None, [], [], []
+    with sdpa_kernel(_ATTENTION_BACKENDS):
+        if cache == "static" or (cache == "auto" and on_gpu):
+            try:
+                static = _static_sessions(target, drafter, prompts)
+            except NotStatic as error:
+                if cache == "static":
+                    raise UserError(f"the target needs --cache growing: {error}") from error
+                tell(f"Decoding without CUDA graphs, as the target needs a growing cache: {error}.")
+        # Untimed, so that neither side pays for loading kernels and growing the allocator.
+        ids, limit = prompts[0]
+        decode_speculatively(target, drafter, ids, min(limit, block_size + 1), stops, static)
+        decode_plainly(target, ids, min(limit, 3), stops, static)
+
+        for index, (ids, limit) in enumerate(prompts):
+            drafted.append(decode_speculatively(target, drafter, ids, limit, stops, static))
+            plain.append(decode_plainly(target, ids, limit, stops, static))
+            if difference := first_difference(target, index, ids, plain[-1].tokens, drafted[-1].tokens):
+                differences.append(difference)
+            on_prompt()
 
     rounds = [count for result in drafted for count in result.rounds]
     if not rounds:
@@ -124,4 +167,8 @@ def evaluate(
         tokens_per_second=speed,
         plain_tokens_per_second=plain_speed,
         replayed=drafted[0].replayed,
+        cache="static" if static else "growing",
+        cuda_graphs=static is not None and on_gpu,
+        differences=differences,
+        faults=sum(not difference.near_tie for difference in differences),
     )

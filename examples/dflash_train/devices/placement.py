@@ -12,7 +12,11 @@ TARGET_THREADS, DRAFTER_THREADS = 5, 3
 
 @dataclass(frozen=True)
 class Placement:
-    """One device for each thread of each role."""
+    """One device for each thread of each role.
+
+    ``cpu:0``, ``cpu:1`` and so on count as separate devices, each with its own copies, as GPUs do. A tensor
+    does not remember that index, so ask the placement and not the tensor where it is.
+    """
 
     targets: list[torch.device]
     drafters: list[torch.device]
@@ -20,6 +24,17 @@ class Placement:
     @property
     def gpus(self) -> list[torch.device]:
         return [device for device in dict.fromkeys(self.targets + self.drafters) if device.type == "cuda"]
+
+    def describe(self) -> str:
+        """A line for each device, with the threads on it."""
+        lines = [f"Layout: {len(self.targets)} target + {len(self.drafters)} drafter threads."]
+        shares = len(set(self.drafters))
+        for device in dict.fromkeys(self.targets + self.drafters):
+            threads = {"target": self.targets.count(device), "drafter": self.drafters.count(device)}
+            line = " + ".join(f"{count} {role}" for role, count in threads.items() if count)
+            share = f", 1/{shares} of each step" if threads["drafter"] and shares > 1 else ""
+            lines.append(f"  {device}: {line}{share}")
+        return "\n".join(lines)
 
 
 def place(runtime: RuntimeConfig, gpu_count: int, local_rank: int = 0, local_size: int = 1) -> Placement:
@@ -34,7 +49,7 @@ def place(runtime: RuntimeConfig, gpu_count: int, local_rank: int = 0, local_siz
     def devices(key: str, pool: list[str], threads: int) -> list[torch.device]:
         names = getattr(runtime, key) or [pool[thread % len(pool)] for thread in range(threads)]
         for name in names:
-            if name != "cpu" and int(name.partition(":")[2] or 0) >= gpu_count:
+            if name.startswith("cuda") and int(name.partition(":")[2] or 0) >= gpu_count:
                 raise UserError(
                     f"runtime.{key}: there is no device {name}; torch sees {gpu_count} GPU(s) here"
                 )

@@ -1,11 +1,11 @@
 """The processes of a ``torchrun`` job. Without torchrun there is one, and nothing is sent anywhere."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,17 @@ class World:
             tensor.copy_(staged)
         return tensor
 
+    def leaders(self, tensor: Tensor) -> Tensor:
+        """The leader's `tensor`, for a value that each process computes and might round in its own way."""
+        return self.sum(tensor if self.is_leader else torch.zeros_like(tensor))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's `value`, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def largest(self, value: int) -> int:
         """The largest `value` of any process. It goes from host to host and waits for no device."""
         if self.size == 1:
@@ -43,8 +54,7 @@ class World:
         return int(tensor)
 
     def require_same(self, value: object, complaint: str) -> None:
-        digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
-        if self.largest(digest) != -self.largest(-digest):
+        if len(set(self.gather(repr(value)))) > 1:
             raise UserError(complaint)
 
 

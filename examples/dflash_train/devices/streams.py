@@ -1,11 +1,14 @@
 """The streams, events and copies that keep the host from waiting for a device."""
 
-import time
+import math
 from contextlib import AbstractContextManager, nullcontext
+from time import monotonic, perf_counter, sleep
 from typing import Any
 
 import numpy.typing as npt
 import torch
+
+_SHORTEST_NAP, _LONGEST_NAP = 2e-4, 1e-2
 
 
 def upload(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -20,16 +23,27 @@ def transfer(source: torch.Tensor, destination: torch.Tensor) -> None:
     destination.copy_(source, non_blocking=destination.is_cuda)
 
 
+def moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy of `source` on `device`, made by `transfer`."""
+    destination = torch.empty_like(source, device=device)
+    transfer(source, destination)
+    return destination
+
+
+def frozen_on(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A tensor that never changes, on `device`. It is shared if it is there already, which no cpu:N is."""
+    return tensor.to(device, dtype, copy=tensor.device != device)
+
+
 class Mark:
     """A point in the work that is queued on a device's current stream. On a CPU it has been reached."""
 
     def __init__(self, device: torch.device) -> None:
-        self._time = time.perf_counter()
+        self._time = perf_counter()
         self._device = device
         self._event = None
         if device.type == "cuda":
-            # A blocking event sleeps where a plain one would spin on a core.
-            self._event = torch.cuda.Event(enable_timing=True, blocking=True)
+            self._event = torch.cuda.Event(enable_timing=True)
             self._event.record(torch.cuda.current_stream(device))
 
     def reached(self) -> bool:
@@ -40,9 +54,16 @@ class Mark:
         if self._event is not None:
             torch.cuda.current_stream(self._device).wait_event(self._event)
 
-    def hold_host(self) -> None:
+    def hold_host(self, timeout: float = math.inf) -> None:
+        """Sleep until this point is reached. It polls, since CUDA's own wait cannot time out."""
+        start = monotonic()
+        while not self.reached():
+            if (waited := monotonic() - start) > timeout:
+                raise TimeoutError(f"waited longer than runtime.timeout ({timeout:g} s) for {self._device}")
+            # Late by a tenth of the wait at most, without waking so often as to crowd the GIL.
+            sleep(min(max(waited / 10, _SHORTEST_NAP), _LONGEST_NAP))
         if self._event is not None:
-            self._event.synchronize()
+            self._event.synchronize()  # Returns at once, and tells torch's stream sanitizer of the wait.
 
     def seconds_since(self, earlier: "Mark") -> float:
         if self._event is None or earlier._event is None:

@@ -85,6 +85,11 @@ class DrafterConfig:
         """The width of the tapped states once they are joined."""
         return len(self.target_layer_ids) * self.hidden_size
 
+    @property
+    def served_taps(self) -> tuple[int, ...]:
+        """What vLLM and SGLang collect: each tapped layer once, in order, whatever the config lists."""
+        return tuple(sorted(set(self.target_layer_ids)))
+
     def window(self, layer_type: LayerType) -> int | None:
         return self.sliding_window if layer_type == "sliding_attention" else None
 
@@ -134,18 +139,16 @@ class DrafterConfig:
     def from_published(cls, published: Mapping[str, Any]) -> "DrafterConfig":
         if not isinstance(published.get("dflash_config"), Mapping):
             raise UserError("it has no dflash_config, so it is not a DFlash drafter")
-        rope = published.get("rope_scaling") or published.get("rope_parameters") or {}
+        rope = {**(published.get("rope_parameters") or {}), **(published.get("rope_scaling") or {})}
         found = {**published, **rope, **published["dflash_config"]}
-        for name, supported in (("hidden_act", "silu"), ("attention_bias", False), ("rope_type", "default")):
-            if found.get(name, supported) != supported:
-                raise UserError(f"{name} is {found[name]!r}; only {supported!r} is supported")
         layers = checked("num_hidden_layers", found.get("num_hidden_layers"), int)
         found["layer_types"] = found.get("layer_types") or ["full_attention"] * layers
         if "sliding_attention" not in found["layer_types"]:
             found["sliding_window"] = None
+        _refuse_variants(published, found["layer_types"], found.get("sliding_window"))
         if "target_layer_ids" not in found:
             depth = checked("num_target_layers", found.get("num_target_layers"), int)
-            found["target_layer_ids"] = default_taps(layers, depth)
+            found["target_layer_ids"] = _spread_taps(layers, depth)
         found["eos_token_id"] = _first(found.get("eos_token_id"))
         hints = typing.get_type_hints(cls)
         return cls(
@@ -191,8 +194,42 @@ class DrafterConfig:
         )
 
 
+def _refuse_variants(published: Mapping[str, Any], layer_types: Any, window: int | None) -> None:
+    """Refuse each field by which the servers would run another model than `Drafter` is."""
+    # Here a layer is causal exactly if it slides, so no one value describes a drafter with both kinds.
+    causal = {layer_type == "sliding_attention" for layer_type in layer_types}
+    supported: dict[str, list[Any]] = {
+        "hidden_act": ["silu"],
+        "attention_bias": [False],
+        "is_causal": list(causal) if len(causal) == 1 else [],
+        "causal": list(causal) if len(causal) == 1 else [],
+        "use_swa": [False],
+        "swa_window_size": [window] if window else [],
+        "sample_from_anchor": [False],
+        "input_embedding_scale": [1],
+        "output_multiplier": [1],
+        "final_logit_softcapping": [0],
+        "partial_rotary_factor": [1],
+        "rope_type": ["default"],
+        "type": ["default"],  # the older name of rope_type
+    }
+    tables = {
+        f"{name}.": published.get(name) for name in ("dflash_config", "rope_scaling", "rope_parameters")
+    }
+    for prefix, table in {"": published, **tables}.items():
+        for name, values in supported.items():
+            if isinstance(table, Mapping) and table.get(name) not in (None, *values):
+                allowed = f"only {values[0]!r} is supported" if values else "it must be left out"
+                raise UserError(f"{prefix}{name} is {table[name]!r}; {allowed}")
+
+
 def default_taps(count: int, depth: int) -> tuple[int, ...]:
-    """`count` layers spread evenly from the second of `depth` to the third from last."""
+    """`count` different layers, or fewer if a target of `depth` layers has too few to choose from."""
+    return tuple(dict.fromkeys(_spread_taps(count, depth)))
+
+
+def _spread_taps(count: int, depth: int) -> tuple[int, ...]:
+    """The published rule: evenly from the second layer to the third from last, with repeats if need be."""
     if depth < 4:  # Too shallow for the published rule.
         return tuple(range(max(1, depth - 1)))
     if count == 1:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,10 +16,27 @@ from dflash_train.errors import UserError
 from dflash_train.files import atomic_folder, write_json
 
 
+def with_served_taps(
+    config: DrafterConfig, weights: Mapping[str, Tensor]
+) -> tuple[DrafterConfig, dict[str, Tensor]]:
+    """The same drafter with its taps in rising order. Release 0.1 allowed any order, and repeats.
+
+    The taps enter through one matrix, so its columns are reordered, and those of a repeated tap added up.
+    """
+    taps, weights = config.target_layer_ids, dict(weights)
+    if taps != config.served_taps:
+        columns = weights["fc"].detach().float().unflatten(1, (len(taps), -1))
+        weights["fc"] = torch.cat(
+            [columns[:, [tap == served for tap in taps]].sum(1) for served in config.served_taps], dim=1
+        )
+    return replace(config, target_layer_ids=config.served_taps), weights
+
+
 def save_drafter(
     folder: Path, config: DrafterConfig, weights: Mapping[str, Tensor], dtype: torch.dtype = torch.bfloat16
 ) -> None:
     """Write `weights` (named as `Drafter.named_parameters` names them), replacing `folder` as a whole."""
+    config, weights = with_served_taps(config, weights)
     tensors = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in to_published(weights).items()}
     with atomic_folder(folder) as staging:
         write_json(staging / "config.json", config.to_published(str(dtype).removeprefix("torch.")))
@@ -26,6 +44,10 @@ def save_drafter(
 
 
 def load_config(folder: Path) -> DrafterConfig:
+    if (extra := folder / "mask_embedding.pt").exists():
+        raise UserError(
+            f"{extra} is not supported: vLLM would embed the mask with it, and dflash-train with the target"
+        )
     path = folder / "config.json"
     try:
         published = json.loads(path.read_bytes())

@@ -127,31 +127,38 @@ class Drafter(nn.Module):
             hidden = run(Layer.forward, layer, hidden, context, rotary, masks[layer_type])
         return run(rms_norm, hidden, self.norm, eps)
 
-    def project_context(self, tapped: Tensor, start: int = 0) -> list[KeysValues]:
+    def project_context(self, tapped: Tensor, start: int | Tensor = 0) -> list[KeysValues]:
         """For decoding: each layer's keys and values of `tapped` [n, T*H], at positions `start` onwards."""
         context = normed_projection(tapped, self.fc, self.hidden_norm, self.config.rms_norm_eps)
-        rotary = rotary_table(self.config, torch.arange(start, start + len(tapped), device=tapped.device))
+        rotary = rotary_table(self.config, start + torch.arange(len(tapped), device=tapped.device))
         return [layer.keys_values(context, rotary) for layer in self.layers]  # type: ignore[operator]
 
-    def draft(self, block: Tensor, context: Sequence[KeysValues]) -> Tensor:
+    def draft(self, block: Tensor, context: Sequence[KeysValues], anchor: Tensor | None = None) -> Tensor:
         """For decoding: the final hidden states [B, H] of one embedded `block` [B, H].
 
-        `context` holds, for each layer, the keys and values of every position before the anchor.
+        `context` holds, for each layer, the keys and values of every position before the anchor. Given the
+        `anchor`'s position, it may be longer, and the rest is ignored.
         """
-        anchor = len(context[0][0])
-        positions = torch.arange(anchor + len(block), device=block.device)
-        rotary = rotary_table(self.config, positions[anchor:])
+        held = len(context[0][0])
+        slots = torch.arange(len(block), device=block.device) + (held if anchor is None else anchor)
+        masks = {
+            layer_type: _decoding_mask(slots, held, self.config.window(layer_type))
+            for layer_type in set(self.config.layer_types)
+        }
+        rotary = rotary_table(self.config, slots)
         hidden = block
-        for layer, layer_type, (keys, values) in zip(
-            self.layers, self.config.layer_types, context, strict=True
-        ):
-            first, mask = 0, None
-            if (window := self.config.window(layer_type)) is not None:
-                first = max(0, anchor - window + 1)
-                distance = positions[anchor:, None] - positions[first:]
-                mask = (distance >= 0) & ((distance < window) | (positions[first:] >= anchor))
-            hidden = layer.decode(hidden, (keys[first:], values[first:]), rotary, mask)  # type: ignore[operator]
+        for layer, layer_type, known in zip(self.layers, self.config.layer_types, context, strict=True):
+            hidden = layer.decode(hidden, known, rotary, masks[layer_type])  # type: ignore[operator]
         return rms_norm(hidden, self.norm, self.config.rms_norm_eps)
+
+
+def _decoding_mask(slots: Tensor, held: int, window: int | None) -> Tensor:
+    """What the slots at positions `slots` [B] see of `held` context positions and of each other."""
+    positions = torch.arange(held, device=slots.device)
+    context = (positions < slots[0]).expand(len(slots), -1)
+    if window is None:
+        return F.pad(context, (0, len(slots)), value=True)
+    return torch.cat([context & (slots[:, None] - positions < window), slots[:, None] >= slots], dim=1)
 
 
 def weight_shapes(config: DrafterConfig) -> dict[str, torch.Size]:

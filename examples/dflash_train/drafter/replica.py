@@ -52,11 +52,16 @@ def uses_flex(runtime: RuntimeConfig, device: torch.device) -> bool:
 
 class Replica:
     def __init__(
-        self, run: RunConfig, config: DrafterConfig, weights: Mapping[str, Tensor], borrowed: Borrowed
+        self,
+        run: RunConfig,
+        config: DrafterConfig,
+        weights: Mapping[str, Tensor],
+        borrowed: Borrowed,
+        device: torch.device | None = None,
     ) -> None:
-        """`weights` and `borrowed` are on this replica's device, and shared with any others there."""
+        """`weights` and `borrowed` are on `device`, and shared with any other replicas there."""
         self.drafter = Drafter(config, weights)
-        self.device = borrowed.head.device
+        self.device = device or borrowed.head.device
         self.totals = torch.zeros(len(Totals._fields), device=self.device)
         self._run = run
         self._head = nn.Parameter(borrowed.head, requires_grad=False)

@@ -3,17 +3,19 @@
 Each tensor has one owning device. Gradients are summed onto the owner, which updates the master copy and
 sends the new weight to the other devices. Clipping and the refusal of non-finite gradients are decided on
 the device, so that the host never waits for a value. All work goes on each device's current stream.
+
+Everything passes between devices by `transfer`, on CPUs and GPUs alike. `torch.cuda.nccl.broadcast` is no
+substitute: in torch 2.11 and 2.13 it ignores its root, and sends the first GPU's tensor.
 """
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-import torch.cuda.nccl
 from torch import Tensor
 
 from dflash_train.config import RunConfig, TrainConfig
-from dflash_train.devices import transfer
+from dflash_train.devices import moved, transfer
 from dflash_train.devices.compiling import Compiler
 from dflash_train.devices.processes import World
 
@@ -69,7 +71,6 @@ class ShardedAdamW:
         self._replica_devices = list(devices)
         self._devices = list(dict.fromkeys(devices))
         self._compilers = {device: Compiler(run.runtime, device) for device in self._devices}
-        self._by_nccl = len(self._devices) > 1 and all(device.type == "cuda" for device in self._devices)
         self._updates = torch.zeros((), dtype=torch.float64, device=devices[0])
 
         #: For each device, the weights that its replicas compute with.
@@ -83,7 +84,8 @@ class ShardedAdamW:
             master = weights[name].to(owner, torch.float32, copy=True)
             self._state[name] = [master, torch.zeros_like(master), torch.zeros_like(master)]
             for device in self._devices:
-                self.weights[device][name] = master.to(device, dtype, copy=device != owner)
+                is_master = device == owner and dtype == master.dtype
+                self.weights[device][name] = master if is_master else master.to(device, dtype, copy=True)
 
     def step(
         self, gradients: Sequence[Mapping[str, Tensor]], loss: Tensor, weight: Tensor, rate: float
@@ -93,7 +95,7 @@ class ShardedAdamW:
         Returns the gradient's norm before clipping. If that or the loss is not finite, nothing changes.
         """
         summed = self._sum(gradients)
-        norm = self._norm(summed) / weight
+        norm = self._world.leaders(self._norm(summed)) / weight
         finite = norm.isfinite() & loss.isfinite()
         self._updates += finite
         train = self._train
@@ -101,7 +103,7 @@ class ShardedAdamW:
         corrections = [1 - beta**self._updates for beta in (train.beta1, train.beta2)]
         factors = torch.stack([finite, scale, torch.full_like(scale, rate), *corrections]).float()
         # As a Parameter it keeps its size when compiled.
-        on_device = {device: torch.nn.Parameter(factors.to(device), False) for device in self._devices}
+        on_device = {device: torch.nn.Parameter(moved(factors, device), False) for device in self._devices}
         for name, owner in self._owners.items():
             state, new_weight = self._state[name], self.weights[owner][name]
             self._compilers[owner].run(
@@ -130,8 +132,8 @@ class ShardedAdamW:
             for name, tensor in self.state(kind).items():
                 tensor.copy_(tensors[name])
         for name, master in self.state("weights").items():
-            for weights in self.weights.values():
-                weights[name].copy_(master)
+            self.weights[self._owners[name]][name].copy_(master)
+            self._broadcast(name)
 
     def _sum(self, gradients: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         per_device: dict[torch.device, list[Tensor]] = {}
@@ -142,11 +144,8 @@ class ShardedAdamW:
         summed = {}
         for (name, owner), *parts in zip(self._owners.items(), *per_device.values(), strict=True):
             root = self._devices.index(owner)
-            if self._by_nccl:
-                torch.cuda.nccl.reduce(parts, root=root)
-            else:
-                for part in parts[:root] + parts[root + 1 :]:
-                    parts[root] += part.to(owner)
+            for part in parts[:root] + parts[root + 1 :]:
+                parts[root] += moved(part, owner)
             summed[name] = self._world.sum(parts[root])
         return summed
 
@@ -154,15 +153,14 @@ class ShardedAdamW:
         norms = []
         for device in self._devices:
             if owned := [summed[name] for name, owner in self._owners.items() if owner == device]:
-                norms.append(torch.stack(torch._foreach_norm(owned, 2, torch.float32)).to(self._devices[0]))
+                norms.append(
+                    moved(torch.stack(torch._foreach_norm(owned, 2, torch.float32)), self._devices[0])
+                )
         # In float64 the order of the sum, which follows the sharding, does not show in the result.
         return torch.cat(norms).double().square().sum().sqrt().float()
 
     def _broadcast(self, name: str) -> None:
-        copies = [self.weights[device][name] for device in self._devices]
-        root = self._devices.index(self._owners[name])
-        if self._by_nccl:
-            torch.cuda.nccl.broadcast(copies, root=root)
-        else:
-            for copy in copies[:root] + copies[root + 1 :]:
-                transfer(copies[root], copy)
+        owner = self._owners[name]
+        for device in self._devices:
+            if device != owner:
+                transfer(self.weights[owner][name], self.weights[device][name])

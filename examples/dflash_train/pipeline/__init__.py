@@ -4,6 +4,7 @@ run (one invocation: checkpoints, signals, export) -> preflight (what can be ref
     -> steps (builds the parts, updates after each job) -> threads (targets feed drafters)
 """
 
-from dflash_train.pipeline.threads import DRAFTER_REMEDIES, TARGET_REMEDIES, Pipeline, Usage
+from dflash_train.pipeline.threads import DRAFTER_REMEDIES, TARGET_REMEDIES, Pipeline
+from dflash_train.pipeline.usage import Usage
 
 __all__ = ["DRAFTER_REMEDIES", "TARGET_REMEDIES", "Pipeline", "Usage"]

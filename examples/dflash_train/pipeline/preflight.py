@@ -18,7 +18,8 @@ from dflash_train.errors import UserError
 from dflash_train.output import checkpoint
 from dflash_train.output.display import Display
 from dflash_train.output.folder import RunFolder
-from dflash_train.target.loading import load_text_config, load_tokenizer
+from dflash_train.target.loading import check_loadable, load_text_config, load_tokenizer
+from dflash_train.target.serving import serving_warning
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ def check(
     if world.is_leader and folder.holds_results() and not resume:
         raise UserError(f"{folder.path} already holds a run; add --resume, or choose another --output")
     target, tokenizer = load_text_config(run.target), load_tokenizer(run.target)
+    check_loadable(run.target)
+    if warning := serving_warning(target):
+        display.tell(warning)
     resumed = _checkpoint_to_resume(folder, display) if resume else None
     init_from = None
     if resumed:
@@ -62,6 +66,11 @@ def check(
         display.tell(f"Fine-tuning {init_from}. Its own shape is used, whatever the drafter.* settings say.")
     else:
         drafter = DrafterConfig.for_target(run.drafter, target, tokenizer)
+        if drafter.target_layer_ids != drafter.served_taps:
+            raise UserError(
+                "drafter.target_layer_ids must rise, since the servers collect each layer once and in order: "
+                f"give {list(drafter.served_taps)}, not {list(drafter.target_layer_ids)}"
+            )
     drafter.check_fits(target)
     if any(by_flex) and drafter.head_dim < 16:
         raise UserError(

@@ -1,6 +1,8 @@
 """One invocation of ``train``: set-up, checkpoints and signals, and the exported drafter."""
 
+import json
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
@@ -57,10 +59,9 @@ class _Session:
         display.tell(
             f"Drafter: {sum(map(torch.numel, weights.values())):,} parameters. "
             f"Data: {len(corpus.train):,} samples, and {len(corpus.held_out):,} held out.\n"
-            f"Target threads: {', '.join(map(str, placement.targets))}. "
-            f"Drafter threads: {', '.join(map(str, placement.drafters))}."
+            f"{placement.describe()}"
         )
-        self._trainer = Trainer(run, start.drafter, weights, corpus, placement, world)
+        self._trainer = Trainer(run, start.drafter, weights, corpus, placement, world, display.tell)
         if start.resumed:
             self._trainer.optimiser.restore(start.resumed.states(), start.resumed.updates)
 
@@ -86,6 +87,8 @@ class _Session:
                     # The newest step stays unread, so as not to wait for it, unless a checkpoint follows.
                     while len(unread) > (0 if saves else 1):
                         show(self._note(unread.pop(0).record()))
+                    if saves or done == self._start.step + 1:
+                        self._trainer.check_copies(done)
                     if saves:
                         self._save(done)
                     if stopped_by:
@@ -97,6 +100,9 @@ class _Session:
             self._display.tell(f"Stopped after step {done}. Continue with --resume.")
             return 128 + stopped_by
         self._display.tell(f"Finished {steps:,} steps. The drafter is in {self._folder.drafter}.")
+        if arguments := self._run.data.template_args:
+            quoted = shlex.quote(json.dumps(arguments, default=str))
+            self._display.tell(f"Serve it as it was trained, with --default-chat-template-kwargs {quoted}")
         return 0
 
     def _note(self, record: Record) -> Record:

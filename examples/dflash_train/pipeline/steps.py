@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +12,23 @@ from torch import Tensor
 from dflash_train.config import RunConfig
 from dflash_train.data.corpus import Corpus
 from dflash_train.data.schedule import Schedule
-from dflash_train.devices import Mark, Placement, compute_dtype, explaining_out_of_memory
+from dflash_train.devices import Mark, Placement, compute_dtype, explaining_out_of_memory, frozen_on, moved
 from dflash_train.devices.processes import World
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.objective import Totals
 from dflash_train.drafter.replica import Borrowed, Replica
+from dflash_train.errors import UserError
 from dflash_train.optimiser import ShardedAdamW, learning_rate
+from dflash_train.optimiser.copies import find_stale
 from dflash_train.output.metrics import Record
-from dflash_train.pipeline.threads import DRAFTER_REMEDIES, TARGET_REMEDIES, Pipeline, Usage
+from dflash_train.pipeline.balance import Survey, advise
+from dflash_train.pipeline.threads import DRAFTER_REMEDIES, TARGET_REMEDIES, Pipeline
+from dflash_train.pipeline.usage import Usage
 from dflash_train.target.loading import frozen_tables, load_target
 from dflash_train.target.tapping import TappedTarget, truncate
+
+# The steps that the advice on devices goes by, counted from where the run starts. The first two compile.
+_SURVEYED = range(3, 11)
 
 
 @dataclass
@@ -33,10 +40,11 @@ class Step:
     #: The gradient's norm, the step's `Totals`, and the held-out ones if there are any.
     values: Tensor
     arrived: Mark
+    timeout: float = math.inf
 
     def record(self) -> Record:
         """Waits for the step; ask once the next has been queued, and the devices never stand idle."""
-        self.arrived.hold_host()
+        self.arrived.hold_host(self.timeout)
         norm, *sums = self.values.tolist()
         record: Record = {"step": self.number}
         size = len(Totals._fields)
@@ -59,32 +67,45 @@ class Trainer:
         corpus: Corpus,
         placement: Placement,
         world: World,
+        tell: Callable[[str], None] = lambda text: None,
     ) -> None:
         self.schedule = Schedule(run, corpus)
-        self._run, self._placement, self._world = run, placement, world
+        self._run, self._placement, self._world, self._tell = run, placement, world, tell
         self._carried_seconds = {"target": 0.0, "drafter": 0.0}
         dtype = compute_dtype(run.runtime, placement.drafters)
         with explaining_out_of_memory("loading the target", TARGET_REMEDIES):
             model = self._load_target()
             embedding, head = frozen_tables(model)
             decoder = truncate(model, config.target_layer_ids)
-            targets = {
-                device: TappedTarget(decoder, config.target_layer_ids, device, run)
-                for device in dict.fromkeys(placement.targets)
-            }
+            targets = {}
+            for device in dict.fromkeys(placement.targets):
+                tell(f"Setting up the target's first {max(config.target_layer_ids) + 1} layers on {device}.")
+                targets[device] = TappedTarget(decoder, config.target_layer_ids, device, run)
             self.targets = [targets[device] for device in placement.targets]
         with explaining_out_of_memory("setting up the drafters", DRAFTER_REMEDIES):
             self.optimiser = ShardedAdamW(run, weights, placement.drafters, dtype, world)
             borrowed = {
                 device: Borrowed(
-                    head.to(device, dtype), embedding[config.mask_token_id].to(device, dtype, copy=True)
+                    frozen_on(head, device, dtype),
+                    embedding[config.mask_token_id].to(device, dtype, copy=True),
                 )
                 for device in self.optimiser.weights
             }
             self.replicas = [
-                Replica(run, config, self.optimiser.weights[device], borrowed[device])
+                Replica(run, config, self.optimiser.weights[device], borrowed[device], device)
                 for device in placement.drafters
             ]
+
+    def check_copies(self, step: int) -> None:
+        """Stop unless each drafter thread of each process computes with the master weights. It waits."""
+        for device in self.optimiser.weights:
+            Mark(device).hold_host(self._run.runtime.timeout)
+        copies = [(replica.device, dict(replica.drafter.named_parameters())) for replica in self.replicas]
+        if stale := find_stale(self.optimiser.state("weights"), copies, self._world):
+            raise UserError(
+                f"after step {step}, {stale}. Weights are not passing between the devices as they should, "
+                "so this step was not saved; earlier checkpoints are untouched"
+            )
 
     def _load_target(self) -> Any:
         # Through host memory, so that layers past the last tap never reach a GPU. Random weights have no
@@ -104,14 +125,21 @@ class Trainer:
             Pipeline(self.schedule, self.targets, self.replicas, self._run.runtime, self._world) as pipeline,
         ):
             clock, host_clock = time.perf_counter(), time.thread_time()
+            survey = Survey()
             for job in pipeline.run(self.schedule.jobs(after)):
-                totals = self._totals()
+                began, totals = Mark(self.replicas[0].device), self._totals()
                 if job.train:
                     rate = learning_rate(self._run.train, job.step, self.schedule.steps)
                     gradients = [replica.gradients() for replica in self.replicas]
                     values = [self.optimiser.step(gradients, totals[0], totals[1], rate)[None], totals]
                     del gradients  # Or they would live on beside the next step's.
-                    seconds = time.perf_counter() - clock
+                    usage, seconds = pipeline.take_usage(), time.perf_counter() - clock
+                    if job.step - after in _SURVEYED:
+                        survey.add_step(usage, (began, Mark(self.replicas[0].device)))
+                    if job.step == min(after + _SURVEYED[-1], self.schedule.steps) and (
+                        work := survey.work()
+                    ):
+                        self._tell(advise(work, self._placement))
                     known = {
                         "learning_rate": rate,
                         "epoch": self.schedule.epochs_after(job.step),
@@ -119,7 +147,7 @@ class Trainer:
                         "anchors": sum(row.anchors for row in job.rows),
                         "seconds": seconds,
                         "tokens_per_second": job.tokens / seconds,
-                        **self._load(pipeline.take_usage(), seconds),
+                        **self._load(usage, seconds),
                         "update_host_seconds": time.thread_time() - host_clock,
                     }
                     clock, host_clock = clock + seconds, time.thread_time()
@@ -130,12 +158,12 @@ class Trainer:
                     pipeline.take_usage()  # The held-out pass is no part of the next step's figures.
                     clock = time.perf_counter()
                 on_host = torch.cat(values).to("cpu", non_blocking=True)
-                yield Step(job.step, known, on_host, Mark(totals.device))
+                yield Step(job.step, known, on_host, Mark(totals.device), self._run.runtime.timeout)
 
     def _totals(self) -> Tensor:
         device = self.replicas[0].device
         return self._world.sum(
-            torch.stack([replica.totals.to(device) for replica in self.replicas]).sum(dim=0)
+            torch.stack([moved(replica.totals, device) for replica in self.replicas]).sum(dim=0)
         )
 
     def _load(self, usage: Mapping[str, Usage], seconds: float) -> Record:

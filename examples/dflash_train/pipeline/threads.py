@@ -14,15 +14,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from dflash_train.config import RuntimeConfig
-from dflash_train.data.schedule import Job, RowPlan, Schedule, deal
+from dflash_train.data.schedule import Job, RowPlan, Schedule
 from dflash_train.devices import Mark, explaining_out_of_memory, own_stream
 from dflash_train.devices.processes import World
 from dflash_train.drafter.replica import Features, Replica
 from dflash_train.drafter.rows import Row
+from dflash_train.pipeline.usage import Meter, Usage
 from dflash_train.target.tapping import TappedTarget
 
 TARGET_REMEDIES = "lower data.max_length, or keep runtime.target_devices and runtime.drafter_devices apart"
@@ -62,22 +63,6 @@ class _Assignment:
     finished: Mark | None = None
 
 
-@dataclass
-class Usage:
-    """What one role did, summed over its threads."""
-
-    rows: int = 0
-    #: Time that the device spent on the role's rows.
-    busy_seconds: float = 0.0
-    #: CPU time of the role's threads. Beside a GPU, it bounds how long they held the GIL.
-    host_seconds: float = 0.0
-    #: Tokens and blocks computed, padding included.
-    tokens: int = 0
-    blocks: int = 0
-    #: For drafters: rows found ready in the queue, summed over the times that they came for one.
-    rows_found: int = 0
-
-
 class Pipeline:
     def __init__(
         self,
@@ -101,10 +86,10 @@ class Pipeline:
         self._threads: list[threading.Thread] = []
 
     def __enter__(self) -> "Pipeline":
-        for device in {target.device for target in self._targets} | {
-            replica.device for replica in self._replicas
-        }:
-            Mark(device).hold_host()  # Weights and buffers were made on the caller's streams.
+        workers: list[TappedTarget | Replica] = [*self._targets, *self._replicas]
+        self._origins = {worker.device: Mark(worker.device) for worker in workers}
+        for origin in self._origins.values():
+            origin.hold_host(self._timeout)  # Weights and buffers were made on the caller's streams.
         for index in range(len(self._targets)):
             self._start(f"target-{index}", self._feed, index, TARGET_REMEDIES)
         for index in range(len(self._replicas)):
@@ -145,9 +130,10 @@ class Pipeline:
 
     def _submit(self, job: Job) -> tuple[Job, list[_Assignment]]:
         assignments = [_Assignment() for _ in self._replicas]
-        ours = [plan for rank, plan in deal(job.rows, self._world.size) if rank == self._world.rank]
+        devices = [replica.device for replica in self._replicas]
+        ours = self._schedule.assign(job, devices, self._world.rank, self._world.size)
         with self._changed:
-            for drafter, plan in deal(ours, len(assignments)):
+            for drafter, plan in ours:
                 self._unclaimed.append(ticket := _Ticket(job, plan, drafter))
                 assignments[drafter].tickets.append(ticket)
             for queue, assignment in zip(self._assignments, assignments, strict=True):
@@ -199,7 +185,7 @@ class Pipeline:
             for device in {replica.device for replica in self._replicas} - {target.device}:
                 streams.enter_context(own_stream(device))
             streams.enter_context(own_stream(target.device))
-            meter = _Meter()
+            meter = Meter(target.device, self._origins[target.device], self._timeout)
             while True:
                 with self._changed:
                     self._wait(
@@ -216,14 +202,15 @@ class Pipeline:
                     ticket.filled = filled
                     self._changed.notify_all()
                 tokens = sum(target.padded_length(len(document.input_ids)) for document in row.documents)
-                self._account("target", meter.row_queued(start, stop), tokens=tokens)
+                usage = meter.row_queued(start, stop, ticket.plan.tokens)
+                self._account("target", replace(usage, tokens=tokens))
 
     def _draft(self, index: int) -> None:
         replica, assignments = self._replicas[index], self._assignments[index]
         with own_stream(replica.device):
             if replica.device.type == "cuda":
                 replica.warm_up()
-            meter = _Meter()
+            meter = Meter(replica.device, self._origins[replica.device], self._timeout)
             in_use: list[Features] = []
             while True:
                 with self._changed:
@@ -233,12 +220,13 @@ class Pipeline:
                 assignment.released.hold_stream()
                 replica.reset()
                 while assignment.tickets:
-                    job, (row, features, ready), found = self._take(assignments)
+                    ticket, (row, features, ready), found = self._take(assignments)
                     ready.hold_stream()
                     start = Mark(replica.device)
-                    replica.add_row(row, features, train=job.train)
-                    times = meter.row_queued(start, Mark(replica.device))
-                    self._account("drafter", times, tokens=row.tokens, blocks=len(row.anchors), found=found)
+                    replica.add_row(row, features, train=ticket.job.train)
+                    usage = meter.row_queued(start, Mark(replica.device), ticket.plan.tokens)
+                    usage = replace(usage, tokens=row.tokens, blocks=len(row.anchors), rows_found=found)
+                    self._account("drafter", usage)
                     with self._changed:  # The row before has now finished, so its buffer is free.
                         self._free[index] += in_use
                         self._changed.notify_all()
@@ -248,7 +236,7 @@ class Pipeline:
                     assignments.popleft().finished = finished
                     self._changed.notify_all()
 
-    def _take(self, assignments: deque[_Assignment]) -> tuple[Job, _Filled, int]:
+    def _take(self, assignments: deque[_Assignment]) -> tuple[_Ticket, _Filled, int]:
         """A drafter's next row, and how many of its rows were ready when it came for it."""
         with self._changed:
             queued = [ticket.filled for share in assignments for ticket in share.tickets if ticket.filled]
@@ -257,35 +245,8 @@ class Pipeline:
             ticket = assignments[0].tickets.popleft()
             self._wait(lambda: ticket.filled, "a target")
         assert ticket.filled is not None
-        return ticket.job, ticket.filled, found
+        return ticket, ticket.filled, found
 
-    def _account(
-        self, role: str, times: tuple[float, float], *, tokens: int, blocks: int = 0, found: int = 0
-    ) -> None:
+    def _account(self, role: str, usage: Usage) -> None:
         with self._changed:
-            usage = self._usage[role]
-            usage.rows += 1
-            usage.busy_seconds += times[0]
-            usage.host_seconds += times[1]
-            usage.tokens += tokens
-            usage.blocks += blocks
-            usage.rows_found += found
-
-
-class _Meter:
-    """Keeps one thread a single row ahead of its device, and times both."""
-
-    def __init__(self) -> None:
-        self._running: deque[tuple[Mark, Mark]] = deque()
-        self._host_time = time.thread_time()
-
-    def row_queued(self, start: Mark, stop: Mark) -> tuple[float, float]:
-        """Wait for the row before this one. Return the device and CPU time used since the last call."""
-        self._running.append((start, stop))
-        busy = 0.0
-        while len(self._running) > 1 or (self._running and stop.reached()):
-            first, last = self._running.popleft()
-            last.hold_host()
-            busy += last.seconds_since(first)
-        before, self._host_time = self._host_time, time.thread_time()
-        return busy, self._host_time - before
+            self._usage[role].add(usage)

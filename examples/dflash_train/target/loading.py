@@ -1,6 +1,7 @@
 """Loading a Hugging Face target and its tokenizer, or building one with seeded random weights."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,15 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
+from transformers.quantizers import AutoHfQuantizer
 
 from dflash_train.config import TargetConfig
 from dflash_train.errors import UserError
@@ -17,13 +26,15 @@ from dflash_train.errors import UserError
 # Larger ones exist to be timed, and are drawn where they will run.
 _DRAWN_ON_CPU = 200_000_000
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+# A quantised weight's scale. Those of the key-value cache and of a vision tower change no text weight.
+_SCALE = re.compile(r"(?!(k|v|kv|layer)_scale$)\w+_scale(_inv|_2)?")
 
 
 @contextmanager
 def _loading(what: str, target: TargetConfig) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, StrictDataclassError) as error:
+    except (OSError, ValueError, ImportError, StrictDataclassError) as error:
         raise UserError(
             f"cannot load the {what} of the target {target.model or '(random)'}: {error}"
         ) from error
@@ -55,20 +66,51 @@ def load_tokenizer(target: TargetConfig) -> Any:
         return AutoTokenizer.from_pretrained(target.model)
 
 
+def check_loadable(target: TargetConfig) -> None:
+    """Refuse, from its config alone, a target that transformers would load wrongly or not at all."""
+    config = _full_config(target)
+    with _loading("weights", target):
+        _model_class(config if target.model else config.get_text_config())
+        for part in (config, config.get_text_config()):
+            quantization = getattr(part, "quantization_config", None)
+            if quantization and not AutoHfQuantizer.supports_quant_method(quantization):
+                raise ValueError(
+                    f"transformers does not know its quant_method, {quantization['quant_method']!r}, "
+                    "and would drop the scales; train against the unquantised model"
+                )
+
+
+def _model_class(config: Any) -> Any:
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
+    ):
+        return AutoModelForCausalLM
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        return AutoModelForImageTextToText  # Mistral 3 and Qwen3-VL have no class for text alone.
+    raise ValueError(f"its model_type, {config.model_type}, is not a causal language model")
+
+
 def load_target(
     target: TargetConfig, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
 ) -> Any:
     """The whole causal language model, frozen and in eval mode."""
+    check_loadable(target)
     with _loading("weights", target):
         if target.model is None:
             model = _random_target(load_text_config(target), torch.device(device), dtype)
         else:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = _model_class(_full_config(target)).from_pretrained(
                 target.model, dtype=dtype, output_loading_info=True
             )
             model, report = loaded
             if missing := sorted(report["missing_keys"]):
                 raise ValueError(f"{len(missing)} tensors are missing, among them {missing[0]}")
+            unused = sorted(report["unexpected_keys"])
+            if scales := [name for name in unused if _SCALE.fullmatch(name.rpartition(".")[2])]:
+                raise ValueError(
+                    f"they are quantised, but {len(scales)} scales would be dropped, among them {scales[0]}; "
+                    "train against the unquantised model"
+                )
     return model.to(device).eval().requires_grad_(False)
 
 

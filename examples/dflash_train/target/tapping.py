@@ -20,7 +20,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from dflash_train.config import RunConfig
-from dflash_train.devices import Mark, transfer, upload
+from dflash_train.devices import Mark, frozen_on, transfer, upload
 from dflash_train.devices.compiling import allow_recompiles_per_device
 from dflash_train.drafter.replica import Features
 from dflash_train.drafter.rows import Ints, Row, round_up
@@ -78,9 +78,9 @@ def truncate(model: Any, taps: Sequence[int]) -> Any:
 def _copy_to(decoder: nn.Module, device: torch.device) -> Any:
     """A copy whose tensors go straight to `device`, and are shared with `decoder` if they are there."""
     moved: dict[int, Any] = {
-        id(weight): nn.Parameter(weight.to(device), False) for weight in decoder.parameters()
+        id(weight): nn.Parameter(frozen_on(weight, device), False) for weight in decoder.parameters()
     }
-    moved |= {id(buffer): buffer.to(device) for buffer in decoder.buffers()}
+    moved |= {id(buffer): frozen_on(buffer, device) for buffer in decoder.buffers()}
     return copy.deepcopy(decoder, moved)
 
 
