@@ -47,7 +47,7 @@ def link_bytes_per_second():
 
 
 def project(job, target_seconds, drafter_seconds, update_seconds, exchange_seconds):
-    """The seconds a step for each number of target GPUs, with rows dealt as the trainer deals them."""
+    """The seconds a step for each number of target GPUs, with the rows that were timed shared out whole."""
     seconds = {}
     for targets in range(1, GPUS):
         drafters = GPUS - targets
