@@ -4,31 +4,40 @@ Nothing here imports torch, so that a wrong key or value is refused at once.
 """
 
 import dataclasses
-import difflib
-import math
+import datetime
 import os
 import re
 import tomllib
-import types
 import typing
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from dflash_train.errors import UserError
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    TypeAdapter,
+    ValidationError,
+)
+
+from dflash_train import hub
+from dflash_train.errors import UserError, nearest
 
 PRESET_FOLDER = Path(__file__).parent / "presets"
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune-no-cudagraphs", "none"]
 LayerType = Literal["full_attention", "sliding_attention"]
 Settings = dict[str, dict[str, Any]]
-
-
-def _number(
-    default: Any, *, least: float | None = None, above: float | None = None, below: float = math.inf
-) -> Any:
-    return field(default=default, metadata={"least": least, "above": above, "below": below})
+Count = Annotated[int, Field(ge=1)]
+TwoOrMore = Annotated[int, Field(ge=2)]
+Day = Annotated[str, AfterValidator(lambda text: datetime.date.fromisoformat(text).isoformat())]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,16 +54,24 @@ class TargetConfig:
 class DataConfig:
     """What is trained on."""
 
+    #: Files, folders, or names of Hub data sets.
     files: tuple[str, ...] = ()
+    #: The keys of a record's question and answer, where they are none of the usual ones.
+    question_column: str | None = None
+    answer_column: str | None = None
     #: Used when there are no `files`: generated token sequences, or the bundled SmolLM2 conversations.
     builtin: Literal["synthetic", "bundled"] | None = None
-    synthetic_samples: int = _number(512, least=1)
+    synthetic_samples: Count = 512
     held_out_files: tuple[str, ...] = ()
-    #: Without `held_out_files`, this many training samples are set aside, but never over a tenth of them.
-    held_out_samples: int = _number(256, least=0)
-    max_length: int = _number(3072, least=2)
+    #: Without `held_out_files`, whole conversations of up to this many samples, or a tenth, are set aside.
+    held_out_samples: NonNegativeInt = 256
+    max_length: TwoOrMore = 3072
     #: Variables for the chat template, such as ``enable_thinking``.
     template_args: dict[str, Any] | None = None
+    #: What the chat template gets for today. `train` sets it to the day on which the run starts.
+    date: Day | None = None
+    #: The version of the rules by which records become samples. A run keeps the one that it began with.
+    rules: Literal[1, 2] = 2
     skip_bad_records: bool = False
     cache_dir: str | None = None
 
@@ -63,20 +80,20 @@ class DataConfig:
 class ShapeConfig:
     """The drafter to build. Sizes that are left out follow from the target."""
 
-    layers: int = _number(5, least=1)
-    block_size: int = _number(16, least=2)
-    intermediate_size: int | None = _number(None, least=1)
-    attention_heads: int | None = _number(None, least=1)
-    key_value_heads: int | None = _number(None, least=1)
-    head_dim: int | None = _number(None, least=2)
+    layers: Count = 5
+    block_size: TwoOrMore = 16
+    intermediate_size: Count | None = None
+    attention_heads: Count | None = None
+    key_value_heads: Count | None = None
+    head_dim: TwoOrMore | None = None
     #: One entry a layer; all full attention when left out.
     layer_types: tuple[LayerType, ...] = ()
-    sliding_window: int = _number(2048, least=1)
-    rope_theta: float | None = _number(None, above=0)
+    sliding_window: Count = 2048
+    rope_theta: PositiveFloat | None = None
     target_layer_ids: tuple[int, ...] = ()
-    mask_token_id: int | None = _number(None, least=0)
+    mask_token_id: NonNegativeInt | None = None
     #: What the final norm's weights start as. Below 1, it tames the first logits of a head with long rows.
-    initial_output_scale: float = _number(1.0, above=0)
+    initial_output_scale: PositiveFloat = 1.0
     #: A drafter folder to fine-tune. Its own shape then replaces every setting above.
     init_from: str | None = None
 
@@ -85,23 +102,23 @@ class ShapeConfig:
 class TrainConfig:
     """The recipe: everything here changes the losses."""
 
-    seed: int = _number(0, least=0, below=2**63)
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     #: Samples in one update, over all threads and processes.
-    batch_size: int = _number(32, least=1)
+    batch_size: Count = 32
     #: The most anchors drawn from one sample.
-    anchors: int = _number(512, least=1)
-    epochs: float = _number(6.0, above=0)
+    anchors: Count = 512
+    epochs: PositiveFloat = 6.0
     #: The length of the run and of its schedule, in place of `epochs`.
-    max_steps: int | None = _number(None, least=1)
-    learning_rate: float = _number(6e-4, above=0)
-    warmup_fraction: float = _number(0.04, least=0, below=1)
-    beta1: float = _number(0.9, least=0, below=1)
-    beta2: float = _number(0.999, least=0, below=1)
-    epsilon: float = _number(1e-8, above=0)
-    weight_decay: float = _number(0.0, least=0)
-    clip_norm: float = _number(1.0, above=0)
+    max_steps: Count | None = None
+    learning_rate: PositiveFloat = 6e-4
+    warmup_fraction: Fraction = 0.04
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    epsilon: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    clip_norm: PositiveFloat = 1.0
     #: Slot k weighs exp(-(k - 1) / gamma). The default follows the block size: 7 for 16, 4 for 8.
-    gamma: float | None = _number(None, above=0)
+    gamma: PositiveFloat | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,14 +141,14 @@ class RuntimeConfig:
     #: Compile the target's norms and MLPs on a GPU.
     target_compile: bool = True
     #: The most tokens and anchors in a packed row. At least `data.max_length` and `train.anchors`.
-    row_tokens: int | None = _number(None, least=2)
-    row_anchors: int | None = _number(None, least=1)
+    row_tokens: TwoOrMore | None = None
+    row_anchors: Count | None = None
     #: Slots whose logits are held at one time.
-    loss_chunk: int = _number(2048, least=2)
+    loss_chunk: TwoOrMore = 2048
     #: Rows that each drafter can have in the making, waiting or in use.
-    queue_depth: int = _number(5, least=2)
+    queue_depth: TwoOrMore = 5
     #: Seconds that a thread or process waits for another before the run fails.
-    timeout: float = _number(3600.0, above=0, below=1e7)
+    timeout: Annotated[float, Field(gt=0, lt=1e7)] = 3600.0
     threadsafe: bool = True
 
 
@@ -139,9 +156,9 @@ class RuntimeConfig:
 class OutputConfig:
     """What is written to the run's folder, and how often. An interval of 0 means only at the end."""
 
-    checkpoint_every: int = _number(1000, least=0)
-    keep_checkpoints: int = _number(3, least=1)
-    eval_every: int = _number(500, least=0)
+    checkpoint_every: NonNegativeInt = 1000
+    keep_checkpoints: Count = 3
+    eval_every: NonNegativeInt = 500
     tensorboard: bool = True
     plot: bool = True
 
@@ -259,6 +276,8 @@ def _absolute(name: str, value: Any, folder: Path) -> Any:
     if isinstance(value, str) and (name in _PATHS or name == "target.model"):
         if not value:
             raise UserError(f"{name} is empty")
+        if name.endswith("files") and hub.is_dataset_name(value, folder):
+            return value
         path = os.path.abspath(folder / os.path.expanduser(value))
         if name in _PATHS or os.path.isdir(path):
             return path
@@ -271,56 +290,47 @@ def _refuse_unknown(keys: Iterable[str], known: Iterable[str], *, prefix: str) -
     names = list(known)
     for key in keys:
         if key not in names:
-            close = difflib.get_close_matches(key, names, n=1)
-            hint = f"did you mean {prefix}{close[0]}?" if close else f"the known ones are {', '.join(names)}"
-            raise UserError(f"unknown setting {prefix}{key}; {hint}")
+            raise UserError(f"unknown setting {prefix}{key}; {nearest(key, names, prefix)}")
 
 
 def _section(name: str, kind: Any, table: Mapping[str, Any]) -> Any:
-    hints = typing.get_type_hints(kind)
+    hints = typing.get_type_hints(kind, include_extras=True)
     _refuse_unknown(table, hints, prefix=f"{name}.")
-    bounds = {entry.name: entry.metadata for entry in dataclasses.fields(kind)}
-    values = {key: checked(f"{name}.{key}", value, hints[key]) for key, value in table.items()}
-    for key, value in values.items():
-        if bounds[key] and value is not None:
-            _check_bounds(f"{name}.{key}", value, **bounds[key])
-    return kind(**values)
+    return kind(**{key: checked(f"{name}.{key}", value, hints[key]) for key, value in table.items()})
 
 
-def _check_bounds(name: str, value: float, *, least: float | None, above: float | None, below: float) -> None:
-    if least is not None and value < least:
-        raise UserError(f"{name} must be at least {least}, not {value}")
-    if above is not None and value <= above:
-        raise UserError(f"{name} must be above {above}, not {value}")
-    if value >= below:
-        raise UserError(f"{name} must be below {below}, not {value}")
-
-
-_KIND_NAMES = {
-    int: "a whole number",
-    float: "a finite number",
-    bool: "true or false",
-    str: "a string",
-    dict: "a table",
-    tuple: "a list",
+# What a value must be, by the type of pydantic's error, in the words of TOML and not of Python.
+_REQUIREMENTS = {
+    "int_type": "a whole number",
+    "float_type": "a finite number",
+    "finite_number": "a finite number",
+    "bool_type": "true or false",
+    "string_type": "a string",
+    "dict_type": "a table",
+    "tuple_type": "a list",
+    "literal_error": "one of {expected}",
+    "greater_than_equal": "at least {ge:g}",
+    "greater_than": "above {gt:g}",
+    "less_than": "below {lt:g}",
+    "value_error": "a date such as 2026-01-31",
 }
+
+
+@cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(hint, config=ConfigDict(strict=True, allow_inf_nan=False))
 
 
 def checked(name: str, value: Any, hint: Any) -> Any:
     """Return the TOML or JSON `value` as the type `hint`, or raise an error that names it `name`."""
-    kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if kind in (types.UnionType, typing.Union):
-        return None if value is None else checked(name, value, arguments[0])
-    if kind is Literal:
-        if value not in arguments:
-            raise UserError(f"{name} must be one of {', '.join(arguments)}, not {value!r}")
-        return value
-    if hint == tuple[str, ...] and isinstance(value, str):
-        return (value,)
-    if kind is tuple and isinstance(value, list | tuple):
-        return tuple(checked(f"{name}[{index}]", item, arguments[0]) for index, item in enumerate(value))
-    if kind is float and type(value) is int:
-        return float(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
-        raise UserError(f"{name} must be {_KIND_NAMES[kind]}, not {value!r}")
-    return value
+    if isinstance(value, datetime.date):
+        value = value.isoformat()
+    elif hint == tuple[str, ...] and isinstance(value, str):
+        value = [value]
+    try:
+        return _adapter(hint).validate_python(tuple(value) if isinstance(value, list) else value)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        place = name + "".join(f"[{index}]" for index in error["loc"])
+        wanted = _REQUIREMENTS.get(error["type"], "valid").format(**error.get("ctx", {}))
+        raise UserError(f"{place} must be {wanted}, not {error['input']!r}") from None

@@ -50,38 +50,38 @@ def test_text_that_imitates_a_header_or_repeats_the_answer_is_not_trained(tmp_pa
         pytest.param(
             "'[I]' + m.content + '[/I]' if m.role == 'user' else m.content + '</s>'",
             "''",
-            "[I]Q1[/I]«A1</s>»[I]Q2[/I]«A2</s>»",
+            ["[I]Q1[/I]«A1</s>»[I]Q2[/I]«A2</s>»"],
             id="no generation prompt",
         ),
         pytest.param(
             "m.role[0] + ':' + m.content + '\\n\\n'",
             "''",
-            "u:Q1\n\na:«A1»\n\nu:Q2\n\na:«A2»\n\n",
+            ["u:Q1\n\n«a:A1»\n\nu:Q2\n\n«a:A2»\n\n"],
             id="a header but no generation prompt or end marker",
         ),
         pytest.param(
             "m.role[0] + ':' + m.content + '<|im_end|>'",
             "'a:' if add_generation_prompt else eos_token",
-            "u:Q1$a:«A1$»u:Q2$a:«A2$»</s>",
+            ["u:Q1$a:«A1$»u:Q2$a:«A2$»</s>"],
             id="end of text after the last turn",
         ),
         pytest.param(
             "m.role[0] + ': ' + m.content + '</s>'",
             "'a: ' if add_generation_prompt else ''",
-            "u: Q1</s>a:« A1</s>»u: Q2</s>a:« A2</s>»",
-            id="a token that straddles the header",
+            ["u: Q1</s>a: «A1</s>»", "u: Q1</s>a: A1</s>u: Q2</s>a: «A2</s>»"],
+            id="a token that would straddle the header",
         ),
         pytest.param(
             "m.role[0] + ':' + m.content + '</s>'",
-            "'a:<think>' if add_generation_prompt else ''",
-            "u:Q1</s>a:«A1</s>»u:Q2</s>a:«A2</s>»",
+            "'a:>' if add_generation_prompt else ''",
+            ["u:Q1</s>a:>«A1</s>»", "u:Q1</s>a:A1</s>u:Q2</s>a:>«A2</s>»"],
             id="a prompt that the answer does not continue",
         ),
     ],
 )
 def test_templates_of_other_shapes(tmp_path, turn, ending, expected):
     template = "{% for m in messages %}{{ " + turn + " }}{% endfor %}{{ " + ending + " }}"
-    assert marked(tmp_path, TWO_TURNS, template) == [expected]
+    assert marked(tmp_path, TWO_TURNS, template) == expected
 
 
 def test_a_thinking_template_gives_each_answer_the_context_it_is_served_with(tmp_path):

@@ -86,7 +86,7 @@ BAD_LINES = [
     (b'{"messages": [', "not valid JSON"),
     pytest.param(b'{"a":' * 100_000, "nested too deeply", id="deep"),
     (b"42", "must be a JSON object"),
-    (b'{"text": "x"}', r"needs 'messages'.*\['text'\]"),
+    (b'{"body": "x"}', r"needs 'messages'.*\['body'\]"),
     (b'{"messages": []}', "'messages' is empty"),
     (b'{"messages": "hi"}', "'messages' must be a list"),
     (b'{"messages": ["hi"]}', "message 1: a message must be a JSON object"),

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 def add_parser(subparsers: Any) -> None:
     summary = "count the samples and tokens in data files, and show which tokens are trained"
     parser = subparsers.add_parser("check-data", help=summary, description=summary)
-    parser.add_argument("files", nargs="+", metavar="FILE", help="data files, or folders of them")
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="data files, folders of them, or Hub data sets"
+    )
     options.add_template_arguments(parser)
     parser.add_argument(
         "--max-length",
@@ -28,6 +30,7 @@ def add_parser(subparsers: Any) -> None:
         metavar="N",
         help="cut samples to N tokens (default: %(default)s)",
     )
+    options.add_column_arguments(parser)
     options.add_skip_argument(parser)
     parser.add_argument(
         "--show", type=options.at_least(1), default=1, metavar="N", help="show sample N (default: the first)"
@@ -40,15 +43,19 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from dflash_train.data import prepare
     from dflash_train.data.readers import find_files
+    from dflash_train.data.rules import Rules
+    from dflash_train.data.shapes import Columns
+    from dflash_train.data.template import check_arguments
     from dflash_train.target.loading import load_text_config, load_tokenizer
 
-    files = find_files(args.files)
+    find_files(args.files)  # A mistyped name is refused before the target is fetched.
     target = TargetConfig(model=args.target)
     vocab_size = load_text_config(target).vocab_size
     tokenizer = load_tokenizer(target)
+    check_arguments(tokenizer, dict(args.template_arg))
     with options.progress_bar("Reading") as update:
         dataset = prepare(
-            files,
+            args.files,
             tokenizer,
             max_length=args.max_length,
             vocab_size=vocab_size,
@@ -56,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
             skip_bad_records=args.skip_bad_records,
             template_args=dict(args.template_arg),
             progress=lambda status: update(description=status),
+            rules=Rules(Columns(args.question_column, args.answer_column)),
         )
     if args.show > len(dataset):
         raise UserError(f"--show {args.show}: the data has only {len(dataset):,} sample(s)")

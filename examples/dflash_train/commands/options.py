@@ -1,4 +1,4 @@
-"""Flags and output that `check-data`, `regenerate` and `eval` have in common."""
+"""Flags and output that the commands have in common."""
 
 import argparse
 import json
@@ -7,9 +7,11 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dflash_train.errors import UserError, printable
+from dflash_train.output.folder import RunFolder
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +30,10 @@ def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str]
 
 def add_template_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, metavar="ID_OR_DIR", help="a Hugging Face id or a folder")
+    add_template_arg(parser)
+
+
+def add_template_arg(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--template-arg",
         action="append",
@@ -38,26 +44,85 @@ def add_template_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_column_arguments(parser: argparse.ArgumentParser) -> None:
+    for part in ("question", "answer"):
+        parser.add_argument(
+            f"--{part}-column",
+            metavar="KEY",
+            help=f"the column or key of the {part}, if it is not a usual one",
+        )
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--run", dest="folder", type=Path, metavar="DIR", help="the output folder of `train`")
+    parser.add_argument(
+        "--checkpoint",
+        "--step",
+        metavar="STEP",
+        help=f"a step, `latest`, or a checkpoint's folder (default: {default})",
+    )
+
+
+def run_and_checkpoint(args: argparse.Namespace) -> tuple[RunFolder, str | None]:
+    """A checkpoint's folder, under either flag, also names its run."""
+    for path in map(Path, filter(None, (args.checkpoint, args.folder))):
+        if (path / "state.json").is_file():
+            named = args.folder if args.folder not in (None, path) else None
+            return RunFolder(named or path.resolve().parent.parent), str(path)
+    if args.folder is None:
+        raise UserError("give --run DIR, the output folder of `train`")
+    return RunFolder(args.folder), args.checkpoint
+
+
 def add_skip_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip-bad-records", action="store_true", help="count and report bad records instead of stopping"
     )
 
 
-def add_device_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: cuda if there is one)")
+def add_device_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
+    if several:
+        parser.add_argument(
+            "--device",
+            type=lambda text: ",".join(_device(name.strip()) for name in text.split(",")),
+            metavar="LIST",
+            help="such as cpu or cuda:0,cuda:1; each gets a copy of the target (default: every GPU)",
+        )
+    else:
+        parser.add_argument(
+            "--device", type=_device, help="cpu, cuda or cuda:N (default: cuda if there is one)"
+        )
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU, float32 on a CPU"
     )
 
 
+def devices_and_dtype(args: argparse.Namespace) -> "tuple[list[torch.device], torch.dtype]":
+    import torch
+
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    names = args.device.split(",") if args.device else [f"cuda:{index}" for index in range(gpus)] or ["cpu"]
+    devices = [torch.device(name) for name in names]
+    for device in devices:
+        if device.type == "cuda" and (device.index or 0) >= gpus:
+            raise UserError(f"--device {device}: this machine has {gpus} CUDA device(s)")
+    on_gpus = all(device.type == "cuda" for device in devices)
+    return devices, getattr(torch, args.dtype or ("bfloat16" if on_gpus else "float32"))
+
+
 def device_and_dtype(args: argparse.Namespace) -> "tuple[torch.device, torch.dtype]":
     import torch
 
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UserError(f"--device {device}: this machine has {torch.cuda.device_count()} CUDA device(s)")
-    return device, getattr(torch, args.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+    (device, *_), dtype = devices_and_dtype(args)
+    return device if args.device else torch.device(device.type), dtype
+
+
+def quiet_loading() -> None:
+    """transformers' progress bars would fill a log file."""
+    import transformers
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
 
 
 def tell(lines: Iterable[str]) -> None:

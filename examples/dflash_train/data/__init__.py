@@ -1,8 +1,10 @@
 """Training data: files of conversations in, token ids with loss masks out.
 
-readers (files -> JSON values) -> records (values -> conversations or ids)
-    -> templating (conversations -> ids and masks) -> cache (on disk) -> dataset
+readers, tables (files -> JSON values) -> records, shapes, messages (values -> conversations, text or ids)
+    -> templating, reasoning, template (conversations -> ids and masks) -> cache (on disk) -> dataset
     -> corpus (a run's training and held-out samples) -> schedule (each step's rows)
+
+`rules` chooses between today's reading and `legacy`, that of release 0.1.
 """
 
 from pathlib import Path

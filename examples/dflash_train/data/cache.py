@@ -3,7 +3,8 @@
 An entry is a folder named by a digest of everything that decides its contents:
 
     tokens.bin   every sample's tokens end to end, as `dataset.pack` gives them
-    index.bin    for each sample its length, anchor candidates and CRC-32 (little-endian uint32)
+    index.bin    for each sample its length, anchor candidates, CRC-32 and, from format 2, the number of its
+                 conversation (little-endian uint32)
     meta.json    the format's version, the report, the fingerprint and the index's CRC-32
 
 It is built under another name and renamed, so an entry that exists is whole.
@@ -26,13 +27,18 @@ import filelock
 import numpy as np
 
 from dflash_train.data.dataset import PACKED, Ints, Report, TokenDataset, count_candidates, pack
-from dflash_train.data.readers import Files, find_files
+from dflash_train.data.readers import Files, find_files, notes_on_folders
 from dflash_train.data.records import Tokens
+from dflash_train.data.rules import DEFAULT_RULES, Rules
+from dflash_train.data.template import reads_date, today
 from dflash_train.data.templating import tokenizer_digest
 from dflash_train.data.tokenizing import tokenize_files
 from dflash_train.errors import UserError
 
-FORMAT_VERSION = 1  # Raise it when the layout changes, or the samples that given files lead to.
+FORMAT_VERSION = (
+    DEFAULT_RULES.version
+)  # An entry's format is the version of the rules that it was made under.
+_INDEX_COLUMNS = {1: 3, 2: 4}
 _LOCK_TIMEOUT_HOURS = 12
 _PROGRESS_EVERY = 1000
 
@@ -53,13 +59,14 @@ def prepare(
     skip_bad_records: bool = False,
     template_args: Mapping[str, Any] | None = None,
     progress: Callable[[str], object] = lambda status: None,
+    rules: Rules = DEFAULT_RULES,
 ) -> TokenDataset:
     """Tokenises `files`, or opens the result of having done so. Show the user its `report.notes()`.
 
     Of several processes that ask for the same data, one does the work and the others wait for it.
 
     Args:
-        files: Data files, or folders of them.
+        files: Data files, folders of them, or names of Hub data sets.
         tokenizer: The target's tokenizer. May be None if every record has ready-made ids.
         max_length: Samples are cut to this many tokens, on the right.
         vocab_size: Rows of the target's embedding.
@@ -67,20 +74,41 @@ def prepare(
         skip_bad_records: Count bad records in the report instead of raising.
         template_args: Variables for the chat template, such as `{"enable_thinking": False}`.
         progress: Called now and then with a line of status, unless the data is cached already.
+        rules: The columns to read, the template's date, and the version of the rules.
 
     Raises:
         UserError: A file or record is bad, no sample is usable, or the cache cannot be written.
     """
-    paths = find_files(files)
+    names = [files] if isinstance(files, str | os.PathLike) else list(files)
+    paths = find_files(names)
     settings: dict[str, Any] = {
         "max_length": max_length,
         "vocab_size": vocab_size,
         "skip_bad_records": skip_bad_records,
         "template_args": dict(template_args or {}),
     }
-    identity = [FORMAT_VERSION, [_stamp(path) for path in paths], tokenizer_digest(tokenizer), settings]
+    identity = [rules.version, [_stamp(path) for path in paths], tokenizer_digest(tokenizer), settings]
+    if reads_date(tokenizer) and (rules.date or rules.version > 1):  # Format 1 did not record its date.
+        rules = dataclasses.replace(rules, date=rules.date or today())
+        identity.append(rules.date)
+    if any(rules.columns):
+        identity.append(rules.columns)
     key = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32]
     root = Path(cache_dir or default_cache_dir()).expanduser()
+
+    def build(folder: Path) -> None:
+        report = Report()
+        samples = tokenize_files(paths, tokenizer, report, rules=rules, **settings)
+        _write(folder, samples, report, vocab_size, progress, rules.version)
+
+    dataset = _open_or_build(root, key, build, progress)
+    dataset.report.remarks += notes_on_folders(names)
+    return dataset
+
+
+def _open_or_build(
+    root: Path, key: str, build: Callable[[Path], None], progress: Callable[[str], object]
+) -> TokenDataset:
     entry, partial = root / key, root / f"{key}.partial"
     if (dataset := _open(entry)) is not None:
         return dataset
@@ -95,9 +123,7 @@ def prepare(
             for leftover in (partial, entry):  # From a killed process, or damaged since.
                 shutil.rmtree(leftover, ignore_errors=True)
             try:
-                report = Report()
-                samples = tokenize_files(paths, tokenizer, report, **settings)
-                _write(partial, samples, report, vocab_size, progress)
+                build(partial)
                 partial.rename(entry)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -128,6 +154,7 @@ def _write(
     report: Report,
     vocab_size: int,
     progress: Callable[[str], object],
+    version: int,
 ) -> None:
     folder.mkdir()
     digest = hashlib.sha256()
@@ -139,9 +166,11 @@ def _write(
                     f"the tokenizer gives id {largest}, but the target has only {vocab_size} embeddings"
                 )
             packed = pack(ids, mask).tobytes()
-            row = struct.pack("<III", len(ids), count_candidates(mask), zlib.crc32(packed))
+            row = struct.pack(
+                "<IIII", len(ids), count_candidates(mask), zlib.crc32(packed), report.conversations
+            )
             tokens.write(packed)
-            index.write(row)
+            index.write(row[: 4 * _INDEX_COLUMNS[version]])
             digest.update(struct.pack("<I", len(ids)) + packed)
             if report.samples % _PROGRESS_EVERY == 0:
                 progress(f"Tokenising: {report.samples:,} samples")
@@ -150,7 +179,7 @@ def _write(
     if not report.samples:
         raise UserError("\n".join(["the data has no usable sample.", *report.notes()]))
     meta = {
-        "version": FORMAT_VERSION,
+        "version": version,
         "fingerprint": digest.hexdigest(),
         "index_crc32": zlib.crc32((folder / "index.bin").read_bytes()),
         "report": dataclasses.asdict(report),
@@ -177,13 +206,19 @@ def _load(entry: Path) -> TokenDataset:
     meta = json.loads((entry / "meta.json").read_bytes())
     report = Report(**meta["report"])
     index = (entry / "index.bin").read_bytes()
-    found = (FORMAT_VERSION, zlib.crc32(index), (entry / "tokens.bin").stat().st_size)
-    if found != (meta["version"], meta["index_crc32"], report.tokens * PACKED.itemsize):
+    found = (zlib.crc32(index), (entry / "tokens.bin").stat().st_size)
+    if found != (meta["index_crc32"], report.tokens * PACKED.itemsize):
         raise ValueError(f"{entry} does not match its meta.json")
-    lengths, candidates, checksums = np.frombuffer(index, dtype="<u4").reshape(report.samples, 3).T
+    rows = np.frombuffer(index, dtype="<u4").reshape(report.samples, _INDEX_COLUMNS[meta["version"]])
+    lengths, candidates, checksums, *conversations = rows.T
     read = _TokenFile(entry, lengths, checksums)
     return TokenDataset(
-        read, lengths=lengths, candidates=candidates, report=report, fingerprint=meta["fingerprint"]
+        read,
+        lengths=lengths,
+        candidates=candidates,
+        report=report,
+        fingerprint=meta["fingerprint"],
+        conversations=next(iter(conversations), None),
     )
 
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from dflash_train import data
 from dflash_train.config import RunConfig
+from dflash_train.data.rules import Rules
 from dflash_train.drafter.rows import Ints
 from dflash_train.errors import UserError
 
@@ -54,6 +56,7 @@ def load_corpus(
             skip_bad_records=config.skip_bad_records,
             template_args=config.template_args,
             progress=progress,
+            rules=Rules.of(config),
         )
 
     held_out = prepare(config.held_out_files) if config.held_out_files else None
@@ -72,8 +75,18 @@ def load_corpus(
     if held_out is not None:
         notes += [f"Held-out data: {note}" for note in held_out.report.notes()]
         return Corpus(Subset(dataset), Subset(held_out), dataset.fingerprint, notes)
-    # The split ignores the run's seed, so that runs with different seeds are scored on the same samples.
-    count = min(config.held_out_samples, len(dataset) // 10)
-    set_aside = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
+    set_aside = _set_aside(dataset.conversations, min(config.held_out_samples, len(dataset) // 10))
     kept = np.delete(np.arange(len(dataset)), set_aside)
-    return Corpus(Subset(dataset, kept), Subset(dataset, set_aside), f"{dataset.fingerprint}-{count}", notes)
+    fingerprint = f"{dataset.fingerprint}-{len(set_aside)}"
+    return Corpus(Subset(dataset, kept), Subset(dataset, set_aside), fingerprint, notes)
+
+
+def _set_aside(conversations: npt.NDArray[np.integer], most: int) -> Ints:
+    """The samples of whole conversations: up to `most`, or those of one conversation if that has more.
+
+    The choice ignores the run's seed, so that runs with different seeds are scored on the same samples.
+    """
+    numbers, sizes = np.unique(conversations, return_counts=True)
+    drawn = np.random.default_rng(0).choice(len(numbers), min(most, len(numbers) - 1), replace=False)
+    fitting = max(1, np.count_nonzero(np.cumsum(sizes[drawn]) <= most))
+    return np.flatnonzero(np.isin(conversations, numbers[drawn[:fitting]]))

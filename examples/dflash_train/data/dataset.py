@@ -34,6 +34,10 @@ class Report:
     bad_records: int = 0
     bad_examples: list[str] = field(default_factory=list)
     unusable_examples: list[str] = field(default_factory=list)
+    #: Records that gave at least one sample.
+    conversations: int = 0
+    #: Whole sentences about anything else that was left out or changed.
+    remarks: list[str] = field(default_factory=list)
 
     def add_bad(self, description: str) -> None:
         self.bad_records += 1
@@ -47,7 +51,7 @@ class Report:
 
     def notes(self) -> list[str]:
         """Lines that tell a user what was left out or cut. Empty when nothing was."""
-        lines = []
+        lines = list(self.remarks)
         if self.truncated:
             lines.append(f"Truncated {self.truncated:,} sample(s) to the maximum length.")
         for count, what, examples in (
@@ -78,6 +82,7 @@ class TokenDataset:
     Attributes:
         lengths: Tokens in each sample.
         candidates: Anchor candidates in each sample.
+        conversations: For each sample, a number that it shares with the others of its record. They rise.
         report: What became of the records.
         fingerprint: A digest of the samples and their order, whichever files or format they came from.
     """
@@ -90,10 +95,12 @@ class TokenDataset:
         candidates: Ints,
         report: Report,
         fingerprint: str,
+        conversations: Ints | None = None,
     ) -> None:
         """`read(index)` returns that sample, packed."""
         self.lengths = lengths.astype(np.int64)
         self.candidates = candidates.astype(np.int64)
+        self.conversations = np.arange(len(lengths)) if conversations is None else conversations
         self.report = report
         self.fingerprint = fingerprint
         self._read = read

@@ -1,7 +1,6 @@
-"""Streams of JSON values from JSON Lines, JSON arrays and Parquet.
+"""Finding data files, and streaming their records. No reader holds more than a few in memory.
 
-The format, compression and encoding are told from a file's first bytes, never from its name. No reader holds
-more than a few records in memory.
+The suffix chooses CSV, lines of text or Arrow. JSON, Parquet and gzip are read under any name.
 """
 
 import codecs
@@ -11,54 +10,47 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from dflash_train.errors import UserError
-
-MAX_RECORD_SIZE = 4_000_000  # Characters of JSON, or bytes of a Parquet row.
+from dflash_train import hub
+from dflash_train.data import tables
+from dflash_train.data.entries import MAX_RECORD_SIZE, TOO_LARGE, Entry, encoding_fault
+from dflash_train.errors import BadRecord, UserError
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz", ".parquet")
+# A folder stands for its files of the first of these kinds that it has. The others are often notes.
+_KINDS = (
+    (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz", ".parquet"),
+    (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
+    (".txt", ".txt.gz"),
+)
 _OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
-_TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_SIZE:,} characters"
 _CHUNK = 1 << 16
 # Files joined with `cat` have byte-order marks in the middle, and some Windows tools end a file with Ctrl-Z.
 _BLANK = " \t\r\n\ufeff\xa0\x1a"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 # An array, unless it is just a bad first line of JSON Lines; or an indented object.
 _DOCUMENT_START = re.compile(r'\[(?!.*\]\s*\n\s*\{)|\{[ \t]*\n\s+"')
+# JSON records in a file whose name says otherwise.
+_JSON_RECORDS = re.compile(r'\A\[?\s*\{\s*"|^\{.*"(messages|conversations?|input_ids)"\s*:', re.MULTILINE)
 # Not strict: a raw tab inside a string can only mean a tab.
 _DECODER = json.JSONDecoder(strict=False)
 
 
-class BadRecord(ValueError):
-    """One record cannot be used, though those after it may be. The message is the cause alone."""
-
-
-class Entry(NamedTuple):
-    where: str  # "file:line", or "file: row N"
-    value: Any  # The decoded JSON value, or a BadRecord.
-
-
 def find_files(files: Files) -> list[Path]:
-    """The given files in order, with each folder replaced by the data files under it, sorted by name."""
+    """The given files in order, with each folder or Hub data set replaced by its data files."""
     found = []
     for name in [files] if isinstance(files, str | os.PathLike) else files:
         path = Path(name).expanduser()
-        if path.is_dir():
-            inside = [
-                file
-                for file in sorted(path.rglob("*"))
-                if file.name.lower().endswith(_SUFFIXES)
-                and not file.is_dir()
-                and not any(part.startswith(".") for part in file.relative_to(path).parts)
-            ]
-            if not inside:
-                raise UserError(f"{path}: the folder has no data files ({', '.join(_SUFFIXES)})")
-            found += inside
+        if isinstance(name, str) and hub.is_dataset_name(name):
+            found += hub.dataset_files(name)
+        elif path.is_dir():
+            if not (kinds := _files_by_kind(path)):
+                raise UserError(f"{path}: the folder has no data files (JSON, Parquet, CSV or text)")
+            found += kinds[0]
         elif path.is_file():
             found.append(path)
         elif path.exists():
@@ -70,8 +62,33 @@ def find_files(files: Files) -> list[Path]:
     return found
 
 
-def read_entries(path: Path) -> Iterator[Entry]:
-    """Every record of a file. Raises UserError for damage that hides where the next record starts."""
+def notes_on_folders(names: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """A line for each given folder with files that could be data, but that `find_files` leaves out."""
+    folders = [path for name in names if (path := Path(name).expanduser()).is_dir()]
+    return [
+        f"Passed over {len(others):,} CSV or text file(s), such as {others[0]}. To read them, name them."
+        for folder in folders
+        if (others := [file for kind in _files_by_kind(folder)[1:] for file in kind])
+    ]
+
+
+def _files_by_kind(folder: Path) -> list[list[Path]]:
+    visible = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if not file.is_dir() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    ]
+    return [
+        found for kind in _KINDS if (found := [file for file in visible if file.name.lower().endswith(kind)])
+    ]
+
+
+def read_entries(path: Path, columns: Collection[str] = (), *, by_suffix: bool = True) -> Iterator[Entry]:
+    """Every record of a file. Raises UserError for damage that hides where the next record starts.
+
+    A CSV file's header is known by `columns`. Without `by_suffix`, all text is JSON.
+    """
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix if by_suffix else ""
     try:
         with path.open("rb") as file:
             magic = file.read(8)
@@ -80,11 +97,13 @@ def read_entries(path: Path) -> Iterator[Entry]:
                 if magic.startswith(prefix):
                     raise UserError(f"{path}: this is a {kind} file; unpack it, or compress it with gzip")
             if magic.startswith(b"PAR1"):
-                yield from _read_parquet(path)
+                yield from tables.read_parquet(path)
+            elif suffix == ".arrow" and magic.startswith(b"\xff\xff\xff\xff"):
+                yield from tables.read_arrow(path)
             elif magic.startswith(b"\x1f\x8b"):
-                yield from _read_text(path, gzip.GzipFile(fileobj=file))
+                yield from _read_text(path, gzip.GzipFile(fileobj=file), suffix, columns)
             else:
-                yield from _read_text(path, file)
+                yield from _read_text(path, file, suffix, columns)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"{path}: the gzip stream is damaged or cut short ({error})") from error
     except UnicodeError as error:
@@ -93,44 +112,38 @@ def read_entries(path: Path) -> Iterator[Entry]:
         raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error
 
 
-def _read_text(path: Path, stream: Any) -> Iterator[Entry]:
+def _read_text(path: Path, stream: Any, suffix: str, columns: Collection[str]) -> Iterator[Entry]:
     head = stream.read(4)
     stream.seek(0)
     encoding = "utf-8" if len(head) < 4 or head.startswith(codecs.BOM_UTF8) else json.detect_encoding(head)
-    # Bytes that are not UTF-8 become lone surrogates, so that they spoil their own record and no other.
     with io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape") as text:
         start = text.read(_CHUNK).lstrip(_BLANK)
         text.seek(0)
-        if _DOCUMENT_START.match(start):
+        if suffix in (".csv", ".tsv") and not _JSON_RECORDS.search(start):
+            yield from tables.read_csv(path, text, columns)
+        elif suffix == ".txt" and not _JSON_RECORDS.search(start):
+            yield from _read_lines(path, text, lambda line: {"prompt": line})
+        elif _DOCUMENT_START.match(start):
             yield from _Document(path, text).entries()
         else:
-            yield from _read_lines(path, text)
+            yield from _read_lines(path, text, _DECODER.decode)
 
 
-def _read_lines(path: Path, text: IO[str]) -> Iterator[Entry]:
+def _read_lines(path: Path, text: IO[str], decode: Callable[[str], Any]) -> Iterator[Entry]:
     number = 0
     while line := text.readline(MAX_RECORD_SIZE + 1):
         number += 1
         where = f"{path}:{number}"
         if len(line) > MAX_RECORD_SIZE and not line.endswith("\n"):
-            yield Entry(where, BadRecord(_TOO_LARGE))
+            yield Entry(where, BadRecord(TOO_LARGE))
             while line and not line.endswith("\n"):
                 line = text.readline(_CHUNK)
         elif content := line.strip(_BLANK):
             try:
-                value = _encoding_fault(content) or _DECODER.decode(content)
+                value = encoding_fault(content) or decode(content)
             except (ValueError, RecursionError) as error:
                 value = BadRecord(_json_fault(error))
             yield Entry(where, value)
-
-
-def _encoding_fault(text: str) -> BadRecord | None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        byte = ord(text[error.start]) & 0xFF
-        return BadRecord(f"byte 0x{byte:02x} is not valid UTF-8; save the file as UTF-8")
-    return None
 
 
 def _json_fault(error: Exception) -> str:
@@ -178,7 +191,7 @@ class _Document:
                 # The window may end anywhere: inside a string, a word such as `false`, or an escape.
                 if error.msg.startswith("Unterminated") or error.pos > len(self._window) - 16:
                     if len(self._window) - self._position > MAX_RECORD_SIZE:
-                        raise self._fatal(_TOO_LARGE) from None
+                        raise self._fatal(TOO_LARGE) from None
                     if self._extend():
                         continue
                 self._advance(error.pos)
@@ -188,8 +201,8 @@ class _Document:
         source = self._window[self._position : end]
         self._advance(end)
         if len(source) > MAX_RECORD_SIZE:
-            return Entry(where, BadRecord(_TOO_LARGE))
-        return Entry(where, _encoding_fault(source) or value)
+            return Entry(where, BadRecord(TOO_LARGE))
+        return Entry(where, encoding_fault(source) or value)
 
     def _peek(self) -> str:
         """Moves to the next character that is not blank and returns it, or "" at the end of the file."""
@@ -218,30 +231,3 @@ class _Document:
 
     def _fatal(self, cause: str) -> UserError:
         return UserError(f"{self._path}:{self._line}: {cause}; nothing after it can be read")
-
-
-def _read_parquet(path: Path) -> Iterator[Entry]:
-    import pyarrow
-    import pyarrow.parquet
-
-    number = 0
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in file.iter_batches(batch_size=64):
-                for index in range(batch.num_rows):
-                    number += 1
-                    row = batch.slice(index, 1)
-                    too_large = batch.nbytes > MAX_RECORD_SIZE and row.nbytes > MAX_RECORD_SIZE
-                    value = BadRecord(_TOO_LARGE) if too_large else _without_nulls(row.to_pylist()[0])
-                    yield Entry(f"{path}: row {number}", value)
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path}: the Parquet file is damaged or cut short ({error})") from error
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object of a column the same fields, with null for those that it never had."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        return [_without_nulls(item) for item in value]
-    return value
