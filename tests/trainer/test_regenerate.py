@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 from contextlib import closing
 
@@ -11,7 +12,9 @@ from dflash_train.data.templating import ChatFormat
 from dflash_train.decoding.answers import Answerer, Prompter
 from dflash_train.decoding.journal import Journal
 from dflash_train.errors import UserError
+from dflash_train.generation.continuous import ContinuousEngine
 from tests.trainer.chat_models import chat, greedy, make_target, make_tokenizer, save_target, write
+from tests.trainer.runs import on_call
 
 RECORDS = [
     {"id": 0, **chat("Hi")},
@@ -63,27 +66,22 @@ def test_an_answer_ends_at_a_stop_token_or_is_marked_as_cut():
 
 
 @pytest.mark.parametrize("lines", [0, 2, 3, 5])
-def test_a_stopped_job_continues_to_the_same_file(tmp_path, regenerate, monkeypatch, lines):
+def test_a_stopped_job_continues_to_the_same_file(tmp_path, regenerate, capsys, lines):
     assert regenerate("--temperature", "1") == 0
     whole = (tmp_path / "out.jsonl").read_bytes()
     write(tmp_path / "out.jsonl", b"".join(whole.splitlines(keepends=True)[:lines]) + b'{"id": 9, "mess')
-    asked, answer = [], Answerer.__call__
-    monkeypatch.setattr(Answerer, "__call__", lambda self, batch: asked.extend(batch) or answer(self, batch))
-    assert regenerate("--temperature", "1") == 0
+    assert regenerate("--temperature", "1", "--batch-size", "3", "--device", "cpu,cpu") == 0
     assert (tmp_path / "out.jsonl").read_bytes() == whole
-    assert len(asked) == {0: 5, 2: 3, 3: 3, 5: 0}[lines]
+    generated = re.findall(r"(\d) answer\(s\) generated", capsys.readouterr().err)
+    assert generated == {0: ["7", "7"], 2: ["7", "4"], 3: ["7", "3"], 5: ["7"]}[lines]
 
 
 def test_out_of_memory_names_the_batch_size_and_a_smaller_one_continues(tmp_path, regenerate, capsys):
-    answer = Answerer.__call__
-
-    def fails_later(self, batch):
-        if self.counts:
-            raise torch.OutOfMemoryError
-        return answer(self, batch)
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Answerer, "__call__", fails_later)
+        on_call(patch, ContinuousEngine, "_launch", 16, out_of_memory)
         assert regenerate("--batch-size", "3") == 1
     assert "lower --batch-size" in capsys.readouterr().err
     assert regenerate() == regenerate(output="unbroken.jsonl") == 0
@@ -143,3 +141,57 @@ def test_tool_calls_stay_and_an_overlong_conversation_ends_early():
         rewrite.send(new)
     assert finished.value.value == [*messages[:3], new]
     assert counts == {"kept": 1, "shortened": 1}
+
+
+def test_other_shapes_come_out_as_messages_and_an_answer_of_weight_zero_stays(tmp_path, regenerate):
+    weighted = chat("Q1", "wrong", "Check that", "old")
+    weighted["messages"][1]["weight"] = 0
+    write(tmp_path / "in.jsonl", [{"id": 1, "prompt": "Q", "chosen": "old", "rejected": "old"}, weighted])
+    assert regenerate() == 0
+    first, second = map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())
+    assert first.keys() == {"id", "messages"}
+    assert second["messages"][:3] == weighted["messages"][:3]
+    assert "token_ids" in first["messages"][1].keys() & second["messages"][3].keys()
+
+
+def test_a_log_file_gets_lines_of_progress(regenerate, monkeypatch, capsys):
+    monkeypatch.setattr("dflash_train.commands.regenerate._SECONDS_BETWEEN_LINES", 0)
+    assert regenerate() == 0
+    assert re.search(r"5 of 5 conversations, [\d,]+ tokens/s, about 0:00:00 left", capsys.readouterr().err)
+
+
+@pytest.fixture
+def invent(tmp_path):
+    """With a target that writes only "a", "A", "b" and the end of a turn, so that its questions repeat."""
+    model, tokenizer = make_target("llama"), make_tokenizer()
+    model.model.embed_tokens.weight[:, 0] = 100
+    model.lm_head.weight.zero_()[tokenizer.convert_tokens_to_ids(["a", "A", "b", "<|im_end|>"]), 0] = 10
+    model.save_pretrained(tmp_path / "target")
+    tokenizer.save_pretrained(tmp_path / "target")
+    flags = ["--target", str(tmp_path / "target"), "--output", str(tmp_path / "out.jsonl"), "--device", "cpu"]
+    return lambda *more: cli.main(["regenerate", *flags, "--max-new-tokens", "3", *more])
+
+
+def test_invented_questions_differ_are_answered_and_survive_a_stop(tmp_path, invent, capsys):
+    flags = ["--invent", "20", "--invent-start", "", "--invent-start", "Why "]
+    assert invent(*flags) == 0
+    assert re.search(r"[1-9]\d* repeated", capsys.readouterr().err)
+    whole = (tmp_path / "out.jsonl").read_bytes()
+    pairs = [json.loads(line)["messages"] for line in whole.splitlines()]
+    questions = {question["content"].lower() for question, _ in pairs}
+    assert len(questions) == len(pairs) == 20
+    assert {re.sub("[ab]", "", question) for question in questions} == {"", "why"}
+    assert all(answer["token_ids"] for _, answer in pairs)
+
+    (tmp_path / "out.jsonl").unlink()
+    begun = tmp_path / "out.jsonl.questions"
+    begun.write_bytes(begun.read_bytes()[:500])
+    assert invent(*flags, "--batch-size", "5") == 0
+    assert (tmp_path / "out.jsonl").read_bytes() == whole
+
+
+def test_inventing_ends_when_nothing_new_comes(invent, monkeypatch, capsys):
+    monkeypatch.setattr("dflash_train.decoding.invention._MOST_FAILURES_IN_A_ROW", 2)
+    assert invent("--invent", "500") == invent() == 1
+    errors = capsys.readouterr().err
+    assert "no new one" in errors and "either data files or --invent" in errors

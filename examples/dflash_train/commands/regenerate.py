@@ -1,18 +1,28 @@
 """``dflash-train regenerate``: replace a data set's answers with the target's own."""
 
 import argparse
+import sys
+import time
+from collections.abc import Iterable
 from contextlib import closing
+from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from dflash_train.commands import options
-from dflash_train.config import TargetConfig
+from dflash_train.config import DataConfig, TargetConfig
 from dflash_train.errors import UserError
 
+if TYPE_CHECKING:
+    from dflash_train.generation.pool import Pool
+
+_SECONDS_BETWEEN_LINES = 10
 _COUNTS = {
     "answers": "answer(s) generated",
     "cut": "of them cut at --max-new-tokens",
-    "kept": "assistant message(s) kept as they were: tool calls, or greetings before any question",
+    "kept": "assistant message(s) kept as they were: tool calls, answers of weight 0, or opening greetings",
     "shortened": "conversation(s) ended early, where they outgrew the target's context",
 }
 
@@ -20,15 +30,36 @@ _COUNTS = {
 def add_parser(subparsers: Any) -> None:
     summary = "rewrite the answers in data files with the target; run it again to continue after a stop"
     parser = subparsers.add_parser("regenerate", help=summary, description=summary)
-    parser.add_argument("files", nargs="+", metavar="FILE", help="conversations, with or without answers")
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="prompts or conversations: files, folders or Hub data sets"
+    )
+    parser.add_argument(
+        "--invent",
+        type=options.at_least(1),
+        metavar="N",
+        help="in place of files, have the target write N questions",
+    )
+    parser.add_argument(
+        "--invent-temperature",
+        type=options.at_least(0.01, float),
+        default=1.0,
+        metavar="T",
+        help="for those questions (default: 1)",
+    )
+    parser.add_argument(
+        "--invent-start",
+        action="append",
+        metavar="TEXT",
+        help="the first words of those questions; if repeated, each is used in turn",
+    )
     options.add_template_arguments(parser)
     parser.add_argument("--output", required=True, type=Path, metavar="FILE", help="JSON Lines to write")
     parser.add_argument(
         "--batch-size",
+        "--concurrency",
         type=options.at_least(1),
-        default=32,
         metavar="N",
-        help="conversations generated together (default: %(default)s)",
+        help="answers under way at once (default: 32 on a CPU, up to 2048 on each GPU, 64 at an endpoint)",
     )
     parser.add_argument(
         "--max-new-tokens",
@@ -40,52 +71,173 @@ def add_parser(subparsers: Any) -> None:
         "--temperature", type=options.at_least(0, float), default=0.0, help="default: 0, which is greedy"
     )
     parser.add_argument("--seed", type=int, default=0, help="for sampling (default: %(default)s)")
-    options.add_device_arguments(parser)
+    options.add_device_arguments(parser, several=True)
+    parser.add_argument(
+        "--endpoint", type=_url, metavar="URL", help="an OpenAI-compatible server that runs the target"
+    )
+    parser.add_argument(
+        "--endpoint-model", metavar="NAME", help="the server's name for it (default: --target)"
+    )
+    parser.add_argument(
+        "--endpoint-timeout",
+        type=options.at_least(1, float),
+        default=600.0,
+        metavar="SECONDS",
+        help="how long a request may go unanswered, with its retries (default: 600)",
+    )
+    options.add_column_arguments(parser)
     options.add_skip_argument(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    if bool(args.files) == bool(args.invent):
+        raise UserError("give either data files or --invent N")
+
     from dflash_train.data.readers import find_files
-    from dflash_train.data.templating import ChatFormat
-    from dflash_train.decoding.answers import Answerer, Prompter, context_length
-    from dflash_train.decoding.journal import Journal
-    from dflash_train.decoding.regeneration import Regeneration
-    from dflash_train.target.loading import load_target, load_text_config, load_tokenizer
 
-    files = find_files(args.files)
+    files = find_files(args.files) if args.files else []
     _check_output(args.output, [*files, *map(Path, args.files)])
-    device, dtype = options.device_and_dtype(args)
-    target = TargetConfig(model=args.target)
-    context = context_length(load_text_config(target))
-    tokenizer = load_tokenizer(target)
-    prompter = Prompter(ChatFormat(tokenizer, dict(args.template_arg)), context, args.max_new_tokens)
-    with options.progress_bar("Checking the records"):
-        job = Regeneration(files, prompter, skip_bad_records=args.skip_bad_records)
-    options.tell(job.report.notes())
-
-    settings = {
-        "target": str(Path(args.target).resolve()) if Path(args.target).is_dir() else args.target,
-        "input": job.fingerprint,
-        "template-arg": dict(args.template_arg),
-        "max-new-tokens": prompter.max_new_tokens,
-        "temperature": args.temperature,
-        "seed": args.seed,
-    }
-    with closing(Journal(args.output, settings)) as journal:
-        if journal.done:
-            options.tell([f"{journal.done:,} of {job.total:,} conversations are done already."])
-        if journal.done < job.total:
-            with options.out_of_memory("lower --batch-size and run the command again to continue"):
-                answerer = Answerer(load_target(target, device, dtype), tokenizer, prompter, args.temperature)
-                with options.progress_bar("Generating", job.total) as update:
-                    update(completed=journal.done)
-                    for done in job.run(answerer, journal, batch_size=args.batch_size, seed=args.seed):
-                        update(completed=done)
-            counts = answerer.counts
-            options.tell(f"{counts[key]:,} {text}" for key, text in _COUNTS.items() if counts[key])
-        options.tell([f"{args.output} holds {journal.done:,} conversation(s)."])
+    job = _Job(args)
+    with options.out_of_memory("lower --batch-size and run the command again to continue"):
+        job.answer(files or [job.invent()])
     return 0
+
+
+class _Job:
+    """Loads no weights and asks no server until there is something to generate."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        from dflash_train.data import template
+        from dflash_train.data.rules import Rules
+        from dflash_train.data.shapes import Columns
+        from dflash_train.decoding.answers import Prompter, context_length
+        from dflash_train.decoding.journal import begun_with
+        from dflash_train.target import loading
+
+        self._args, self._target = args, TargetConfig(model=args.target)
+        self._questions: Path = args.output.with_name(f"{args.output.name}.questions")
+        self._devices, self._dtype = options.devices_and_dtype(args)
+        context = context_length(loading.load_text_config(self._target))
+        self._tokenizer = loading.load_tokenizer(self._target)
+        self._generation_config = loading.load_generation_config(self._target)
+
+        # A job goes on with the date and the rules that it began with.
+        arguments, earlier = dict(args.template_arg), begun_with(args.output)
+        if earlier is None:
+            template.check_arguments(self._tokenizer, arguments)
+            today = template.today() if template.reads_date(self._tokenizer) else None
+            earlier = (args.invent and begun_with(self._questions)) or {
+                "rules": DataConfig.rules,
+                "date": today,
+            }
+        columns = Columns(args.question_column, args.answer_column)
+        self._rules = Rules(columns, earlier.get("date"), earlier.get("rules", 1))
+        self._prompter = Prompter(self._rules.chat(self._tokenizer, arguments), context, args.max_new_tokens)
+        self._settings = {
+            "target": str(Path(args.target).resolve()) if Path(args.target).is_dir() else args.target,
+            "template-arg": arguments,
+            "max-new-tokens": self._prompter.max_new_tokens,
+            "seed": args.seed,
+            "rules": earlier.get("rules"),
+            "date": earlier.get("date"),
+        }
+
+    def invent(self) -> Path:
+        from dflash_train.decoding.answers import stop_tokens
+        from dflash_train.decoding.invention import Inventor
+        from dflash_train.decoding.journal import Journal
+
+        args = self._args
+        stops = stop_tokens(self._generation_config, self._tokenizer, self._prompter.chat)
+        starts = args.invent_start or [""]
+        inventor = Inventor(self._prompter, stops, args.invent_temperature, args.seed, starts)
+        settings = self._settings | {
+            "invent": args.invent,
+            "invent-temperature": args.invent_temperature,
+            "invent-start": starts,
+        }
+        with closing(Journal(self._questions, settings)) as journal:
+            if journal.done < args.invent:
+                progress = inventor.run(self._pool, journal, args.invent)
+                self._follow(progress, "questions", journal.done, args.invent)
+                options.tell([f"{inventor.dropped:,} repeated, empty or unfinished question(s) dropped"])
+        return self._questions
+
+    def answer(self, files: list[Path]) -> None:
+        from dflash_train.data.readers import notes_on_folders
+        from dflash_train.decoding.answers import Answerer
+        from dflash_train.decoding.journal import Journal
+        from dflash_train.decoding.regeneration import Regeneration
+
+        args = self._args
+        with options.progress_bar("Checking the records"):
+            job = Regeneration(
+                files, self._prompter, skip_bad_records=args.skip_bad_records, rules=self._rules
+            )
+        options.tell([*notes_on_folders(args.files), *job.report.notes()])
+        settings = self._settings | {"input": job.fingerprint, "temperature": args.temperature}
+        with closing(Journal(args.output, settings)) as journal:
+            if journal.done:
+                options.tell([f"{journal.done:,} of {job.total:,} conversations are done already."])
+            if journal.done < job.total:
+                answerer = Answerer(
+                    self._generation_config, self._tokenizer, self._prompter, args.temperature, self._pool
+                )
+                progress = job.run(answerer, journal, batch_size=args.batch_size, seed=args.seed)
+                self._follow(progress, "conversations", journal.done, job.total)
+                counts = answerer.counts
+                options.tell(f"{counts[key]:,} {text}" for key, text in _COUNTS.items() if counts[key])
+            options.tell([f"{args.output} holds {journal.done:,} conversation(s)."])
+
+    @cached_property
+    def _pool(self) -> "Pool":
+        from dflash_train.generation.endpoint import DEFAULT_CONCURRENCY, Endpoint
+        from dflash_train.generation.local import local_engine
+        from dflash_train.generation.pool import Pool
+        from dflash_train.target.loading import load_target
+
+        def tell(text: str) -> None:
+            options.tell([text])
+
+        args = self._args
+        options.quiet_loading()
+        if args.endpoint:
+            model, chat = args.endpoint_model or args.target, self._prompter.chat
+            endpoint = Endpoint(args.endpoint, model, self._tokenizer, chat, args.endpoint_timeout, tell)
+            return Pool([endpoint] * (args.batch_size or DEFAULT_CONCURRENCY))
+        if sum(device.type == "cuda" for device in self._devices) > 1:
+            import torch_threadsafe
+
+            torch_threadsafe.install()  # Some targets tune Triton kernels, which threads would do at once.
+        tell(f"Loading the target on {', '.join(map(str, self._devices))}.")
+        models = (load_target(self._target, device, self._dtype) for device in self._devices)
+        return Pool([local_engine(model, self._prompter, args.batch_size, tell) for model in models])
+
+    def _follow(self, progress: Iterable[int], what: str, first: int, total: int) -> None:
+        """Shows a bar on a terminal, and elsewhere a line now and then."""
+        start = last_line = time.monotonic()
+        with options.progress_bar("Generating", total) as update:
+            for done in progress:
+                seconds = max(time.monotonic() - start, 1e-9)
+                speed = f"{self._pool.tokens / seconds:,.0f} tokens/s"
+                update(completed=done, description=f"{what}, {speed}")
+                if not sys.stderr.isatty() and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                    left = timedelta(seconds=round(seconds * (total - done) / max(1, done - first)))
+                    estimate = f", about {left} left" if done > first else ""
+                    options.tell([f"{done:,} of {total:,} {what}, {speed}{estimate}"])
+                    last_line = time.monotonic()
+        options.tell([f"{total - first:,} {what}: {self._pool.tokens:,} tokens in {seconds:.1f} s, {speed}"])
+
+
+def _url(text: str) -> str:
+    try:
+        parts = urlsplit(text)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return text
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a URL such as http://localhost:8000/v1")
 
 
 def _check_output(output: Path, inputs: list[Path]) -> None:

@@ -1,27 +1,37 @@
-"""The target's own answers to a batch of conversations."""
+"""The target's own answers to conversations."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
-from dflash_train.data.readers import BadRecord
 from dflash_train.data.records import Conversation, Message
-from dflash_train.data.templating import ChatFormat
-from dflash_train.errors import UserError
+from dflash_train.data.templating import ChatFormat, prompt_crc
+from dflash_train.errors import BadRecord, UserError
+from dflash_train.generation.batches import DEFAULT_BATCH_SIZE, BatchEngine
+from dflash_train.generation.line import Request
+from dflash_train.generation.pool import Pool, Task
 
 DEFAULT_MAX_NEW_TOKENS = 2048
+_TOKEN_KEYS = ("token_ids", "prompt_crc")
 
 
 def stop_tokens(model: Any, tokenizer: Any, chat: ChatFormat | None) -> set[int]:
-    """Every id that ends an answer. Models name them in different places, and some not in all."""
-    listed = model.generation_config.eos_token_id
+    """Every id that ends an answer. Models name them in different places, and some not in all.
+
+    In place of the `model`, its generation config will do.
+    """
+    listed = getattr(model, "generation_config", model).eos_token_id
     ids = listed if isinstance(listed, list) else [listed]
     ids = [*ids, getattr(tokenizer, "eos_token_id", None), chat.end_of_turn if chat else None]
     return {token for token in ids if token is not None}
+
+
+def derived_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8])
 
 
 def context_length(config: Any) -> int:
@@ -32,7 +42,7 @@ class Prompter:
     """Decides which turns the target answers, and from which tokens. Needs no weights."""
 
     def __init__(self, chat: ChatFormat, context: int, max_new_tokens: int | None) -> None:
-        self.chat = chat
+        self.chat, self.context = chat, context
         self.max_new_tokens = max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, context // 2)
         self._room = context - self.max_new_tokens
         if self._room < 1:
@@ -40,6 +50,7 @@ class Prompter:
 
     def check(self, conversation: Conversation) -> None:
         """A dry run, so that BadRecord is raised now and not hours into a job."""
+        self.chat.check_tools(conversation)
         rewrite = self.rewrite(conversation, Counter())
         if next(rewrite, None) is None:
             raise BadRecord("it has no question for the target to answer")
@@ -52,7 +63,8 @@ class Prompter:
     ) -> Generator[list[int], Message, list[Message]]:
         """Yields each prompt, is sent its answer, and returns the new messages.
 
-        A question at the end gets an answer too. Tool calls stay, since the results that follow answer them.
+        A question at the end gets an answer too. Tool calls stay, since the results that follow answer them,
+        and so do answers of weight 0, which the next question may be about.
         """
         messages, tools = conversation
         if messages[-1]["role"] in ("user", "tool"):
@@ -63,9 +75,10 @@ class Prompter:
             calls_tool = "tool_calls" in message or any(
                 m["role"] == "tool" for m in messages[turn + 1 : turn + 2]
             )
+            is_context = "weight" in message and turn + 1 < len(messages)
             if message["role"] != "assistant":
                 history.append(message)
-            elif calls_tool or not any(earlier["role"] == "user" for earlier in history):
+            elif calls_tool or is_context or not any(earlier["role"] == "user" for earlier in history):
                 counts["kept"] += 1
                 history.append(message)
             elif len(prompt := self.chat.prompt_ids(Conversation(history, tools))) <= self._room:
@@ -90,45 +103,53 @@ class Answerer:
             and conversations that outgrew the context ("shortened").
     """
 
-    def __init__(self, model: Any, tokenizer: Any, prompter: Prompter, temperature: float) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, prompter: Prompter, temperature: float, pool: Pool | None = None
+    ) -> None:
+        """With a `pool`, its engines do the work, and `model` need only be the target's generation config."""
         self.counts: Counter[str] = Counter()
-        self._model = model
-        self._tokenizer = tokenizer
-        self._prompter = prompter
+        self._model, self._pool = model, pool
+        self._prompter, self._temperature = prompter, temperature
         self._stops = stop_tokens(model, tokenizer, prompter.chat)
-        # Replaced, not overridden: a repetition penalty or top-p from the model's folder would leak in.
-        model.generation_config = GenerationConfig(
-            max_new_tokens=prompter.max_new_tokens,
-            eos_token_id=sorted(self._stops) or None,
-            pad_token_id=min(self._stops, default=0),
-            **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
-        )
 
     def __call__(self, conversations: Sequence[Conversation]) -> list[list[Message]]:
-        rewrites = [self._prompter.rewrite(conversation, self.counts) for conversation in conversations]
-        prompts = {index: next(rewrite) for index, rewrite in enumerate(rewrites)}
-        results = {}
-        while prompts:
-            for index, answer in zip(list(prompts), self._generate(list(prompts.values())), strict=True):
-                try:
-                    prompts[index] = rewrites[index].send(answer)
-                except StopIteration as finished:
-                    results[index] = finished.value
-                    del prompts[index]
-        return [results[index] for index in range(len(conversations))]
+        """The new messages as text alone. Sampling follows torch's random generator."""
+        seed = int(torch.randint(2**62, ())) if self._temperature else 0
+        batches = self.stream(enumerate(conversations), batch_size=max(1, len(conversations)), seed=seed)
+        return [
+            [{key: item for key, item in message.items() if key not in _TOKEN_KEYS} for message in messages]
+            for batch in batches
+            for messages in batch
+        ]
 
-    def _generate(self, prompts: list[list[int]]) -> list[Message]:
-        width = max(map(len, prompts))
-        padding = self._model.generation_config.pad_token_id
-        ids = torch.tensor([[padding] * (width - len(prompt)) + prompt for prompt in prompts])
-        mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
-        device = self._model.device
-        output = self._model.generate(ids.to(device), attention_mask=mask.long().to(device))
-        answers = []
-        for tokens in output[:, width:].tolist():
-            end = next((index for index, token in enumerate(tokens) if token in self._stops), None)
-            text = self._tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)
-            cut = {"finish_reason": "length"} if end is None else {}
-            answers.append({"role": "assistant", "content": text, **cut})
-            self.counts.update(answers=1, cut=len(cut))
-        return answers
+    def stream(
+        self, conversations: Iterable[tuple[int, Conversation]], *, batch_size: int | None, seed: int
+    ) -> Generator[list[list[Message]], None, None]:
+        """As `Pool.run`. What is sampled for a conversation follows from `seed` and its number alone."""
+        pool = self._pool or Pool([BatchEngine(self._model, batch_size or DEFAULT_BATCH_SIZE)])
+        return pool.run(self._task(conversation, (seed, number)) for number, conversation in conversations)
+
+    def _task(self, conversation: Conversation, origin: tuple[int, int]) -> Task[list[Message]]:
+        rewrite = self._prompter.rewrite(conversation, self.counts)
+        try:
+            prompt = next(rewrite)
+            while True:
+                seed = derived_seed(*origin, len(prompt))
+                tokens = yield Request(
+                    prompt, self._prompter.max_new_tokens, self._stops, self._temperature, seed
+                )
+                prompt = rewrite.send(self._answer(prompt, tokens))
+        except StopIteration as finished:
+            messages: list[Message] = finished.value
+            return messages
+
+    def _answer(self, prompt: list[int], tokens: list[int]) -> Message:
+        cut = not tokens or tokens[-1] not in self._stops
+        self.counts.update(answers=1, cut=cut)
+        return {
+            "role": "assistant",
+            "content": self._prompter.chat.text(tokens if cut else tokens[:-1]),
+            **({"finish_reason": "length"} if cut else {}),
+            "token_ids": tokens,
+            "prompt_crc": prompt_crc(prompt),
+        }

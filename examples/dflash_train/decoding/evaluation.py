@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -11,8 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_train.data.dataset import Report
 from dflash_train.data.readers import BadRecord
-from dflash_train.data.records import Tokens, convert_records, parse_record
+from dflash_train.data.records import Conversation, Text, convert_records
+from dflash_train.data.rules import DEFAULT_RULES, Rules
 from dflash_train.data.templating import ChatFormat
+from dflash_train.data.tokenizing import text_tokens
 from dflash_train.decoding.differences import Difference, first_difference, is_greedy
 from dflash_train.decoding.speculative import decode_plainly, decode_speculatively
 from dflash_train.decoding.static import NotStatic, StaticSessions
@@ -77,26 +80,44 @@ def read_prompts(
     vocab_size: int,
     context: int,
     skip_bad_records: bool,
+    rules: Rules = DEFAULT_RULES,
+    tokenizer: Any = None,
 ) -> Iterator[Prompt]:
     """One prompt a record: all that comes before its first answer, or the whole of it if it has none."""
     chat = functools.cache(make_chat)
 
     def convert(value: Any) -> Prompt:
-        record = parse_record(value, vocab_size)
-        if not isinstance(record, Tokens) and (texts := chat().render(record, context)):
-            record = chat().encode(texts[:1])[0]
-        if isinstance(record, Tokens):
-            prompt = Prompt.of_sample(record.ids.tolist(), record.mask.tolist())
+        record = rules.record(value, vocab_size)
+        if isinstance(record, Conversation):
+            prompt = _first_prompt(record, chat(), context)
+        elif isinstance(record, Text):
+            prompt = Prompt(text_tokens(tokenizer, record).ids.tolist(), [])
         else:
-            prompt = Prompt(chat().prompt_ids(record), [])
+            prompt = Prompt.of_sample(record.ids.tolist(), record.mask.tolist())
         if not 0 < len(prompt.ids) < context:
             raise BadRecord(
                 f"its prompt has {len(prompt.ids):,} tokens; the target takes 1 to {context - 1:,}"
             )
         return prompt
 
-    for _, prompt in convert_records(files, convert, report, skip_bad_records=skip_bad_records):
+    for _, prompt in convert_records(
+        files, convert, report, skip_bad_records=skip_bad_records, read=rules.read
+    ):
         yield prompt
+
+
+def _first_prompt(conversation: Conversation, chat: ChatFormat, context: int) -> Prompt:
+    messages = list(takewhile(lambda message: "unanswered" not in message, conversation.messages))
+    answer = next(
+        (turn for turn, m in enumerate(messages) if m["role"] == "assistant" and "weight" not in m), None
+    )
+    if answer is None:
+        asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        return Prompt(chat.prompt_ids(conversation._replace(messages=asked)), [])
+    # Only the prompt and the answer's length matter here, so a call that the template drops does no harm.
+    turns = conversation._replace(messages=messages[: answer + 1])
+    samples = chat.encode(chat.render(turns, context))
+    return Prompt.of_sample(samples[0].ids.tolist(), samples[0].mask.tolist())
 
 
 def _static_sessions(

@@ -11,7 +11,19 @@ from dflash_train.errors import UserError
 
 FORMAT_VERSION = 1
 # JSON allows these raw, but Python's `splitlines` and many editors would break a record at them.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_LINE_BREAKS = "\x85\u2028\u2029"
+
+
+def _settings_file(path: Path) -> Path:
+    return path.with_name(path.name + ".resume")
+
+
+def begun_with(path: Path) -> dict[str, Any] | None:
+    """The settings of the job that has written to `path`. None if there is none, or they cannot be read."""
+    try:
+        return dict(json.loads(_settings_file(path).read_bytes())) if path.stat().st_size else None
+    except (OSError, ValueError, TypeError):
+        return None
 
 
 class Journal:
@@ -24,7 +36,7 @@ class Journal:
     """
 
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        self._path = path
+        self.path = path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
@@ -38,11 +50,12 @@ class Journal:
             raise
 
     def append(self, records: Iterable[Any]) -> None:
-        lines = [
-            json.dumps(record, ensure_ascii=False, default=str).translate(_LINE_BREAKS) + "\n"
-            for record in records
-        ]
-        data = memoryview("".join(lines).encode(errors="backslashreplace"))
+        if not (lines := [json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records]):
+            return
+        text = "".join(lines)
+        for character in _LINE_BREAKS:
+            text = text.replace(character, f"\\u{ord(character):04x}")
+        data = memoryview(text.encode(errors="backslashreplace"))
         try:
             while data:
                 data = data[self._file.write(data) :]
@@ -55,42 +68,42 @@ class Journal:
         self._file.close()
 
     def _claim(self, settings: dict[str, Any]) -> None:
-        state = self._path.with_name(self._path.name + ".resume")
+        state = _settings_file(self.path)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not self._path.stat().st_size:
+            if not self.path.stat().st_size:
                 with state.open("w") as file:
                     json.dump(settings, file, indent=2)
                     file.flush()
                     os.fsync(file.fileno())
         except BlockingIOError:
-            raise UserError(f"{self._path} is being written by another process") from None
+            raise UserError(f"{self.path} is being written by another process") from None
         except OSError as error:
             raise self._unwritable(error) from error
         try:
             earlier = dict(json.loads(state.read_bytes()))
         except (OSError, ValueError, TypeError):
             raise UserError(
-                f"{self._path} exists, and without a readable {state.name} it cannot be continued; "
+                f"{self.path} exists, and without a readable {state.name} it cannot be continued; "
                 "remove it or choose another --output"
             ) from None
         for name, value in settings.items():
             if earlier.get(name) != value:
                 raise UserError(
-                    f"{self._path} was started with {name} = {earlier.get(name)!r}, not {value!r}; "
+                    f"{self.path} was started with {name} = {earlier.get(name)!r}, not {value!r}; "
                     "repeat the earlier command to continue it, or choose another --output"
                 )
 
     def _drop_torn_line(self) -> int:
         count = size = 0
-        with self._path.open("rb") as file:
+        with self.path.open("rb") as file:
             for line in file:
                 if line.endswith(b"\n"):
                     count += 1
                     size += len(line)
-        if size < self._path.stat().st_size:
+        if size < self.path.stat().st_size:
             self._file.truncate(size)
         return count
 
     def _unwritable(self, error: OSError) -> UserError:
-        return UserError(f"cannot write {self._path} ({error.strerror or error})")
+        return UserError(f"cannot write {self.path} ({error.strerror or error})")

@@ -1,21 +1,33 @@
-"""Rewriting a whole data set's answers, batch by batch, in a way that survives being stopped."""
+"""Rewriting a whole data set's answers, in a way that survives being stopped."""
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from dflash_train.data.dataset import Report
-from dflash_train.data.records import CONVERSATION_KEYS, Conversation, convert_records, parse_conversation
+from dflash_train.data.entries import plain_name
+from dflash_train.data.messages import fields_of
+from dflash_train.data.records import Conversation, convert_records
+from dflash_train.data.rules import DEFAULT_RULES, Rules
+from dflash_train.data.shapes import CONVERSATION_KEYS, find_messages
 from dflash_train.decoding.answers import Answerer, Prompter
 from dflash_train.decoding.journal import Journal
 from dflash_train.errors import UserError
 
-_REPLACED_KEYS = {*CONVERSATION_KEYS, "input_ids", "loss_mask", "attention_mask", "labels"}
+_REPLACED_KEYS = {
+    *CONVERSATION_KEYS,
+    "input_ids",
+    "loss_mask",
+    "attention_mask",
+    "labels",
+    "chosen",
+    "rejected",
+}
 
 
 class Regeneration:
@@ -27,45 +39,60 @@ class Regeneration:
         fingerprint: A digest of them.
     """
 
-    def __init__(self, files: list[Path], prompter: Prompter, *, skip_bad_records: bool) -> None:
-        self._files = files
+    def __init__(
+        self, files: list[Path], prompter: Prompter, *, skip_bad_records: bool, rules: Rules = DEFAULT_RULES
+    ) -> None:
+        self._files, self._rules = files, rules
         self._prompter = prompter
         self._skip_bad_records = skip_bad_records
         self.report = Report()
         self.total = 0
         digest = hashlib.sha256()
-        for _, conversation in self._records(self.report):
+        for _, conversation in self._records(self.report, check=True):
             digest.update(json.dumps(conversation, default=str).encode())
             self.total += 1
         if not self.total:
             raise UserError("\n".join(["the data has no usable conversation.", *self.report.notes()]))
         self.fingerprint = digest.hexdigest()[:16]
 
-    def run(self, answerer: Answerer, journal: Journal, *, batch_size: int, seed: int) -> Iterator[int]:
+    def run(
+        self, answerer: Answerer, journal: Journal, *, batch_size: int | None, seed: int
+    ) -> Iterator[int]:
         """Appends the conversations that `journal` lacks, in order, each with its record's other fields.
 
-        Yields how many are done after each batch.
+        Yields now and then how many are done.
         """
-        # Batches start where they would in an unbroken run, so that sampling draws the same numbers.
-        position = journal.done - journal.done % batch_size
-        records = islice(self._records(Report()), position, None)
-        while batch := list(islice(records, batch_size)):
-            torch.manual_seed(int.from_bytes(hashlib.sha256(f"{seed} {position}".encode()).digest()[:8]))
-            answers = answerer([conversation for _, conversation in batch])
-            rewritten = [
-                {key: value for key, value in record.items() if key.strip().lower() not in _REPLACED_KEYS}
-                | {"messages": messages}
-                for (record, _), messages in zip(batch, answers, strict=True)
-            ]
-            journal.append(rewritten[journal.done - position :])
-            position += len(batch)
-            yield position
+        others: deque[dict[str, Any]] = deque()
 
-    def _records(self, report: Report) -> Iterator[tuple[dict[str, Any], Conversation]]:
+        def remaining() -> Iterator[tuple[int, Conversation]]:
+            # Checking again is only needed to skip the same records again.
+            records = self._records(Report(), check=self.report.bad_records > 0)
+            for number, (record, conversation) in islice(enumerate(records), journal.done, None):
+                others.append(self._other_fields(record, conversation))
+                yield number, conversation
+
+        with closing(answerer.stream(remaining(), batch_size=batch_size, seed=seed)) as batches:
+            for batch in batches:
+                journal.append([others.popleft() | {"messages": messages} for messages in batch])
+                yield journal.done
+
+    def _other_fields(self, record: dict[str, Any], conversation: Conversation) -> dict[str, Any]:
+        replaced = set(_REPLACED_KEYS)
+        if self._rules.version > 1 and not replaced.issuperset(record):
+            replaced.update(find_messages(fields_of(record, "a record"), self._rules.columns)[1])
+        tools = {"tools": conversation.tools} if conversation.tools else {}
+        return {
+            key: value for key, value in record.items() if plain_name(key) not in {*replaced, *tools}
+        } | tools
+
+    def _records(self, report: Report, *, check: bool) -> Iterator[tuple[dict[str, Any], Conversation]]:
         def convert(value: Any) -> Conversation:
-            conversation = parse_conversation(value)
-            self._prompter.check(conversation)
+            conversation = self._rules.conversation(value)
+            if check:
+                self._prompter.check(conversation)
             return conversation
 
-        found = convert_records(self._files, convert, report, skip_bad_records=self._skip_bad_records)
+        found = convert_records(
+            self._files, convert, report, skip_bad_records=self._skip_bad_records, read=self._rules.read
+        )
         return ((entry.value, conversation) for entry, conversation in found)

@@ -5,69 +5,25 @@ measured. Every pass has one shape: a short feed is padded, and what lies past t
 and later overwritten. Dropping rejected tokens is therefore only a matter of lowering that length.
 """
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+from transformers.cache_utils import Cache, StaticLayer
 
 from dflash_train.decoding.answers import context_length
+from dflash_train.decoding.replay import NotStatic, Replayed, key_value_layers
 from dflash_train.decoding.sessions import TargetPass
 from dflash_train.drafter.model import Drafter
 from dflash_train.drafter.rows import round_up
 from dflash_train.target.loading import frozen_tables
 
-Result = TypeVar("Result")
-
-
-class NotStatic(Exception):
-    """This target needs a growing cache. The message says why."""
-
-
-class _Replayed(Generic[Result]):
-    """A function of `count` integers, given to it as a tensor. Each call overwrites the last one's result."""
-
-    def __init__(self, function: Callable[[Tensor], Result], count: int, device: torch.device) -> None:
-        self._integers = torch.ones(count, dtype=torch.int64, device=device)
-        self._function = partial(function, self._integers)
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._result = self._function()  # Also loads kernels and allocates caches, which a graph cannot.
-        if device.type == "cuda":
-            self._record(device)
-
-    def __call__(self, integers: Sequence[int]) -> Result:
-        self._integers.copy_(torch.tensor([*integers, *[0] * (len(self._integers) - len(integers))]))
-        if self._graph is None:
-            return self._function()
-        self._graph.replay()
-        return self._result
-
-    def _record(self, device: torch.device) -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        usual = torch.cuda.get_sync_debug_mode()
-        with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(device)), warnings.catch_warnings():
-            # Have torch refuse to read a value back. If CUDA refused, the recording could not end cleanly.
-            warnings.filterwarnings("ignore", "Synchronization debug mode")
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                self._result = self._function()
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                cause = str(error).partition("\n")[0]
-                raise NotStatic(f"it cannot be recorded as a CUDA graph ({cause})") from error
-            finally:
-                torch.cuda.set_sync_debug_mode(usual)
-
 
 def _static_layers(model: Any, capacity: int) -> list[Any]:
-    usual = DynamicCache(config=model.config).layers
-    if not {type(layer) for layer in usual} <= {DynamicLayer, DynamicSlidingWindowLayer}:
-        raise NotStatic("some of its layers keep another state than keys and values")
+    usual = key_value_layers(model)
     if not model._can_compile_fullgraph:
         raise NotStatic(f"transformers has no static cache for {type(model).__name__}")
     # Sliding layers get full-length ones too: their mask applies the window, and nothing has to be rolled.
@@ -85,7 +41,7 @@ class StaticTargetSession:
         self._last_position = context_length(model.config) - 1
         self._length = self._fed = 0
         self.feed([0], picks=1)  # The layers allocate their tensors on first use.
-        self._step = _Replayed(partial(self._forward, picks=width), 1 + width, model.device)
+        self._step = Replayed(partial(self._forward, picks=width), 1 + width, model.device)
 
     def restart(self) -> Self:
         self._length = 0
@@ -126,7 +82,7 @@ class StaticDrafterSession:
         self._context = [(zeros(), zeros()) for _ in config.layer_types]
         self._waiting = drafter.fc.new_zeros(config.block_size, config.tapped_size)
         self._stored = self._length = 0
-        self._step = _Replayed(self._draft, 2 + config.block_size, self._head.device)
+        self._step = Replayed(self._draft, 2 + config.block_size, self._head.device)
 
     def restart(self, tapped: list[Tensor]) -> Self:
         self._store(torch.cat(tapped, dim=-1), 0)

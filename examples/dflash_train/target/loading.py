@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -16,6 +17,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    GenerationConfig,
 )
 from transformers.quantizers import AutoHfQuantizer
 
@@ -34,7 +36,7 @@ _SCALE = re.compile(r"(?!(k|v|kv|layer)_scale$)\w+_scale(_inv|_2)?")
 def _loading(what: str, target: TargetConfig) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError, StrictDataclassError) as error:
+    except (OSError, ValueError, ImportError, StrictDataclassError, SafetensorError) as error:
         raise UserError(
             f"cannot load the {what} of the target {target.model or '(random)'}: {error}"
         ) from error
@@ -43,6 +45,8 @@ def _loading(what: str, target: TargetConfig) -> Iterator[None]:
 def _full_config(target: TargetConfig) -> Any:
     with _loading("config", target):
         if target.random is None:
+            if str(target.model).startswith((".", "/")) and not os.path.isdir(str(target.model)):
+                raise OSError("there is no such folder; if it has moved, give its new place with --target")
             return AutoConfig.from_pretrained(str(target.model))
         if "model_type" not in target.random:
             raise UserError("target.random needs a model_type, such as qwen3")
@@ -52,6 +56,14 @@ def _full_config(target: TargetConfig) -> Any:
 def load_text_config(target: TargetConfig) -> Any:
     """The config of the target's language model, which multimodal targets nest under ``text_config``."""
     return _full_config(target).get_text_config()
+
+
+def load_generation_config(target: TargetConfig) -> Any:
+    """What the loaded target would have as its `generation_config`."""
+    try:
+        return GenerationConfig.from_pretrained(str(target.model))
+    except (OSError, ValueError):
+        return GenerationConfig.from_model_config(_full_config(target))
 
 
 def load_tokenizer(target: TargetConfig) -> Any:
