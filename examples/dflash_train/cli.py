@@ -1,28 +1,51 @@
 """The ``dflash-train`` command."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from dflash_train.commands import check_data, evaluate, regenerate, train
 from dflash_train.errors import UserError, printable
+
+
+class _Version(argparse.Action):
+    """Imports the library, which holds the distribution's version, only when asked."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:  # type: ignore[override]
+        import torch_threadsafe
+
+        print(f"{parser.prog} {torch_threadsafe.__version__}")
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
+    from dflash_train.commands import check_data, evaluate, export, regenerate, train
+
+    parser = argparse.ArgumentParser(
+        prog="dflash-train", description="Train and evaluate DFlash speculative-decoding drafters."
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (train, check_data, regenerate, evaluate, export):
+        command.add_parser(subparsers)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    parser = argparse.ArgumentParser(
-        prog="dflash-train", description="Train and evaluate DFlash speculative-decoding drafters."
-    )
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, check_data, regenerate, evaluate):
-        command.add_parser(subparsers)
-    args = parser.parse_args(argv)
     try:
+        args = _parser().parse_args(argv)
         return int(args.run(args))
-    except UserError as error:
+    except (UserError, PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
+    except ModuleNotFoundError as error:
+        print(f'error: {error}; install the trainer with `pip install ".[dflash]"`', file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # As from `| head`. Python would try standard output again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 128 + signal.SIGINT

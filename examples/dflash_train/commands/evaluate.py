@@ -1,34 +1,34 @@
-"""``dflash-train eval``: speculative decoding with a run's exported drafter."""
+"""``dflash-train eval``: speculative decoding with a drafter."""
 
 import argparse
 import dataclasses
 import json
+import os
+from collections.abc import Callable
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dflash_train.commands import options
-from dflash_train.config import RunConfig
+from dflash_train.config import TrainConfig
 from dflash_train.errors import UserError
-from dflash_train.output.folder import RunFolder
 
 if TYPE_CHECKING:
+    from dflash_train.commands.subject import Subject
+    from dflash_train.data.templating import ChatFormat
     from dflash_train.decoding.evaluation import Evaluation, Prompt
 
 # Prompts, and new tokens for each: a minute or so for a target that suits the device.
 _DEFAULT_SIZES = {"cpu": (8, 64), "cuda": (16, 256)}
-_UNSERVABLE_TAPS = (
-    "The servers would misread this drafter, whose taps {} do not rise. "
-    "`dflash-train train --resume --output {}` writes the same drafter in a form that they read."
-)
 
 
 def add_parser(subparsers: Any) -> None:
     summary = "measure a drafter's acceptance length and speed-up by decoding with it"
     parser = subparsers.add_parser("eval", help=summary, description=summary)
-    parser.add_argument(
-        "--run", dest="folder", required=True, type=Path, metavar="DIR", help="the output folder of `train`"
-    )
+    options.add_run_arguments(parser, default="the exported drafter")
+    parser.add_argument("--drafter", metavar="DIR", help="in place of a run, any drafter folder")
+    parser.add_argument("--target", metavar="ID_OR_DIR", help="default: the one that it was trained against")
+    options.add_template_arg(parser)
+    options.add_column_arguments(parser)
     parser.add_argument(
         "--data",
         nargs="+",
@@ -70,36 +70,35 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    folder = RunFolder(args.folder)
-    config = folder.read_config()
-    if not folder.drafter.is_dir():
-        raise UserError(f"{folder.drafter} does not exist yet; finish the run with `train --resume`")
-
+    from dflash_train.commands.subject import find_subject
+    from dflash_train.data.template import check_arguments
     from dflash_train.data.templating import ChatFormat
     from dflash_train.decoding.answers import context_length, stop_tokens
     from dflash_train.decoding.evaluation import evaluate
-    from dflash_train.drafter.export import load_config, load_weights
     from dflash_train.drafter.model import Drafter, initial_weights
     from dflash_train.target.loading import load_target, load_text_config, load_tokenizer
 
+    options.quiet_loading()
     device, dtype = options.device_and_dtype(args)
     count, most = _DEFAULT_SIZES[device.type]
-    text_config = load_text_config(config.target)
-    shape = load_config(folder.drafter)
+    subject = find_subject(args)
+    shape, text_config = subject.shape, load_text_config(subject.target)
     shape.check_fits(text_config)
-    if shape.target_layer_ids != shape.served_taps:
-        options.tell([_UNSERVABLE_TAPS.format(list(shape.target_layer_ids), folder.path)])
-    tokenizer = load_tokenizer(config.target)
-    prompts = _prompts(args, config, text_config, tokenizer, args.max_prompts or count)
-    weights = (
-        initial_weights(shape, config.train.seed) if args.untrained else load_weights(folder.drafter, shape)
-    )
+    tokenizer = load_tokenizer(subject.target)
+    check_arguments(tokenizer, dict(args.template_arg))
+    arguments = subject.template_args | dict(args.template_arg)
+
+    def make_chat() -> ChatFormat:
+        return ChatFormat(tokenizer, arguments, subject.date)
+
+    prompts = _prompts(args, subject, arguments, make_chat, text_config, tokenizer, args.max_prompts or count)
+    seed = subject.run.train.seed if subject.run else TrainConfig.seed
+    weights = initial_weights(shape, seed) if args.untrained else subject.weights()
 
     with options.out_of_memory("use --dtype bfloat16, a lower --max-new-tokens or another --device"):
-        target = load_target(config.target, device, dtype)
+        target = load_target(subject.target, device, dtype)
         drafter = Drafter(shape, weights).to(device, dtype)
-        has_template = getattr(tokenizer, "chat_template", None)
-        chat = ChatFormat(tokenizer, config.data.template_args) if has_template else None
+        chat = make_chat() if getattr(tokenizer, "chat_template", None) else None
         stops = stop_tokens(target, tokenizer, chat)
         jobs = []
         for prompt in prompts:
@@ -117,31 +116,77 @@ def run(args: argparse.Namespace) -> int:
             )
 
     setup = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
-    print(json.dumps(dataclasses.asdict(result) | setup) if args.json else _describe(result, **setup))
+    fields = dataclasses.asdict(result) | setup | {"stale": subject.stale}
+    print(json.dumps(fields) if args.json else _describe(result, **setup, stale=subject.stale))
+    if not args.untrained:
+        _add_to_card(args, subject, arguments, result, setup)
     return 0
 
 
+def _add_to_card(
+    args: argparse.Namespace,
+    subject: "Subject",
+    arguments: dict[str, Any],
+    result: "Evaluation",
+    setup: dict[str, str],
+) -> None:
+    from dflash_train.output import card
+
+    if subject.folder is None:
+        return
+    source = card.data_names(map(os.path.abspath, args.data)) if args.data else "the held-out samples"
+    mode = f" with {card.code(json.dumps(arguments))}" if arguments != subject.template_args else ""
+    mode += f" against {card.code(args.target)}" if args.target else ""
+    conditions = f"Greedy decoding of {result.prompts} prompts from {source}{mode}, "
+    conditions += f"in {setup['dtype']} on {setup['device']}"
+    figures = (
+        f"acceptance length **{result.acceptance_length:.2f}** of {result.block_size} over {result.tokens:,} "
+        f"tokens; {result.speedup:.2f} times the speed of plain decoding in `dflash-train eval`."
+    )
+    try:
+        if card.add_result(subject.folder, conditions, figures):
+            options.tell([f"Added the result to {subject.folder / card.NAME}."])
+    except OSError as error:
+        options.tell([f"The result is not in the model card, which cannot be written ({error.strerror})."])
+
+
 def _prompts(
-    args: argparse.Namespace, config: RunConfig, text_config: Any, tokenizer: Any, count: int
+    args: argparse.Namespace,
+    subject: "Subject",
+    arguments: dict[str, Any],
+    make_chat: "Callable[[], ChatFormat]",
+    text_config: Any,
+    tokenizer: Any,
+    count: int,
 ) -> "list[Prompt]":
     from dflash_train.data import Report
     from dflash_train.data.corpus import load_corpus
-    from dflash_train.data.readers import find_files
-    from dflash_train.data.templating import ChatFormat
+    from dflash_train.data.readers import find_files, notes_on_folders
+    from dflash_train.data.rules import Rules
+    from dflash_train.data.shapes import Columns
     from dflash_train.decoding.answers import context_length
     from dflash_train.decoding.evaluation import Prompt, read_prompts
 
-    report = Report()
+    report = Report(remarks=notes_on_folders(args.data or ()))
     if args.data:
         found = read_prompts(
             find_files(args.data),
-            lambda: ChatFormat(tokenizer, config.data.template_args),
+            make_chat,
             report,
             vocab_size=text_config.vocab_size,
             context=context_length(text_config),
             skip_bad_records=args.skip_bad_records,
+            rules=Rules(Columns(args.question_column, args.answer_column)),
+            tokenizer=tokenizer,
         )
+    elif subject.run is None:
+        raise UserError("a drafter folder has no held-out samples; give prompts with --data FILE")
     else:
+        config = subject.run
+        if args.template_arg:
+            config = dataclasses.replace(
+                config, data=dataclasses.replace(config.data, template_args=arguments)
+            )
         try:
             held_out = load_corpus(config, tokenizer, text_config.vocab_size).held_out
         except UserError as error:
@@ -161,7 +206,7 @@ def _prompts(
     return prompts[:count]
 
 
-def _describe(result: "Evaluation", device: str, dtype: str) -> str:
+def _describe(result: "Evaluation", device: str, dtype: str, stale: bool = False) -> str:
     matches = "yes"
     if not result.matches_greedy:
         verdict = (
@@ -184,6 +229,8 @@ def _describe(result: "Evaluation", device: str, dtype: str) -> str:
         "speed-up": speed,
         "matches greedy": matches,
     }
+    if stale:
+        rows["drafter"] = "stale: the run has gone on since it was exported"
     lines = [f"{name + ':':<24}{value}" for name, value in rows.items()]
     lines += [
         f"  prompt {found.prompt + 1}, token {found.position + 1}: logit gap {found.logit_gap:.3g}, "

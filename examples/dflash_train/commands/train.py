@@ -2,17 +2,20 @@
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from dflash_train import config
+from dflash_train.commands import options
 from dflash_train.config import RunConfig
 from dflash_train.errors import UserError
 from dflash_train.output.folder import RunFolder
 
 # What a resumed run must keep, beside its data and the drafter's shape, which the checkpoint itself holds.
 _KEPT_ON_RESUME = ("target", "drafter", "train")
-_MAY_CHANGE_ON_RESUME = {"train.max_steps", "train.epochs", "drafter.init_from"}
+# The target may move: its weights are compared, and not its name.
+_MAY_CHANGE_ON_RESUME = {"target.model", "train.max_steps", "train.epochs", "drafter.init_from"}
 
 
 def _comma_list(text: str) -> list[str]:
@@ -33,15 +36,18 @@ def add_parser(subparsers: Any) -> None:
         "--resume", action="store_true", help="continue the run in DIR from its last checkpoint"
     )
 
-    def setting(flag: str, name: str, description: str, **options: Any) -> None:
-        parser.add_argument(flag, dest=name, default=argparse.SUPPRESS, help=description, **options)
+    def setting(flag: str, name: str, description: str, **details: Any) -> None:
+        parser.add_argument(flag, dest=name, default=argparse.SUPPRESS, help=description, **details)
 
     devices = {"metavar": "LIST", "type": _comma_list}
     setting("--target", "target.model", "a Hugging Face id or a folder", metavar="ID_OR_DIR")
     setting(
-        "--data", "data.files", "training data: files or folders", metavar="FILE", nargs="+", action="extend"
+        "--data", "data.files", "files, folders or Hub data sets", metavar="FILE", nargs="+", action="extend"
     )
     setting("--held-out", "data.held_out_files", "held-out data", metavar="FILE", nargs="+", action="extend")
+    setting("--question-column", "data.question_column", "the question's column or key", metavar="KEY")
+    setting("--answer-column", "data.answer_column", "the answer's column or key", metavar="KEY")
+    options.add_template_arg(parser)
     setting("--skip-bad-records", "data.skip_bad_records", "count bad records and go on", action="store_true")
     setting("--init-from", "drafter.init_from", "fine-tune this drafter folder", metavar="DIR")
     setting("--target-devices", "runtime.target_devices", "one entry a thread: cuda:0,cuda:1", **devices)
@@ -83,8 +89,13 @@ def resolve(args: argparse.Namespace) -> tuple[RunConfig, RunFolder]:
         if dot:
             settings = config.merge(settings, {table: {key: value}})
     resolved = RunConfig.from_settings(settings)
+    data = resolved.data
+    if args.template_arg:
+        data = replace(data, template_args=(data.template_args or {}) | dict(args.template_arg))
     if earlier and folder.holds_results():
         _refuse_changes(earlier, resolved)
+        data = replace(data, rules=earlier.data.rules, date=data.date or earlier.data.date)
+    resolved = replace(resolved, data=data)
     return resolved, folder
 
 

@@ -33,14 +33,23 @@ def with_served_taps(
 
 
 def save_drafter(
-    folder: Path, config: DrafterConfig, weights: Mapping[str, Tensor], dtype: torch.dtype = torch.bfloat16
+    folder: Path,
+    config: DrafterConfig,
+    weights: Mapping[str, Tensor],
+    dtype: torch.dtype = torch.bfloat16,
+    extras: Mapping[str, str] | None = None,
 ) -> None:
-    """Write `weights` (named as `Drafter.named_parameters` names them), replacing `folder` as a whole."""
+    """Write `weights` (named as `Drafter.named_parameters` names them), replacing `folder` as a whole.
+
+    `extras` are the texts of other files for it, by name.
+    """
     config, weights = with_served_taps(config, weights)
     tensors = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in to_published(weights).items()}
     with atomic_folder(folder) as staging:
         write_json(staging / "config.json", config.to_published(str(dtype).removeprefix("torch.")))
         save_file(tensors, staging / "model.safetensors", metadata={"format": "pt"})
+        for name, text in (extras or {}).items():
+            (staging / name).write_text(text, "utf-8", "backslashreplace")
 
 
 def load_config(folder: Path) -> DrafterConfig:
@@ -59,9 +68,11 @@ def load_config(folder: Path) -> DrafterConfig:
 
 
 def load_weights(folder: Path, config: DrafterConfig) -> dict[str, Tensor]:
+    shards = sorted(folder.glob("model-*-of-*.safetensors"))
     path = folder / "model.safetensors"
     try:
-        found = load_file(path)
+        files = [path] if path.exists() or not shards else shards
+        found = {name: tensor for file in files for name, tensor in load_file(file).items()}
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot read the drafter's weights {path}: {error}") from error
     expected = to_published(dict(Drafter(config).named_parameters()))

@@ -8,7 +8,7 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from torch import Tensor
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import from_published, to_published
 from dflash_train.errors import UserError
-from dflash_train.files import atomic_folder, write_json
+from dflash_train.files import atomic_folder, file_checksum, write_json
 from dflash_train.optimiser import STATE_KINDS, ShardedAdamW
 
 FORMAT_VERSION = 1
@@ -35,22 +35,20 @@ class Checkpoint:
 
     def states(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
         for kind in STATE_KINDS:
-            yield kind, from_published(self.drafter, load_file(self.folder / f"{kind}.safetensors"))
+            yield kind, self._state(kind)
 
+    def weights(self) -> dict[str, Tensor]:
+        return self._state("weights")
 
-def _file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+    def _state(self, kind: str) -> dict[str, Tensor]:
+        return from_published(self.drafter, load_file(self.folder / f"{kind}.safetensors"))
 
 
 def _json_checksum(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
 
 
-def _newest_first(root: Path) -> list[Path]:
+def newest_first(root: Path) -> list[Path]:
     folders = [path for path in root.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
     return sorted(folders, key=lambda path: -int(path.name.removeprefix("step-")))
 
@@ -74,42 +72,70 @@ def save(
             "updates": optimiser.updates,
             "drafter": drafter.to_published("float32"),
             "data_fingerprint": data_fingerprint,
-            "checksums": {kind: _file_checksum(staging / f"{kind}.safetensors") for kind in STATE_KINDS},
+            "checksums": {kind: file_checksum(staging / f"{kind}.safetensors") for kind in STATE_KINDS},
         }
         write_json(staging / "state.json", {**state, "checksum": _json_checksum(state)})
-    for folder in _newest_first(root)[keep:]:
+    for folder in newest_first(root)[keep:]:
         shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
 
 
-def _read(folder: Path) -> Checkpoint:
+class Damaged(UserError):
+    """A checkpoint fails its checksums, or lacks a file."""
+
+
+def read(folder: Path, kinds: Iterable[str] = STATE_KINDS) -> Checkpoint:
+    """A checkpoint whose `kinds` of state have been checked."""
+    try:
+        return _read(folder, kinds)
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise Damaged(f"checkpoint {folder} is damaged ({error})") from error
+
+
+def _read(folder: Path, kinds: Iterable[str]) -> Checkpoint:
     state = json.loads((folder / "state.json").read_bytes())
     if state["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer dflash-train; upgrade to resume from it")
     if state.pop("checksum") != _json_checksum(state):
         raise ValueError("state.json fails its checksum")
-    for kind in STATE_KINDS:
-        if _file_checksum(folder / f"{kind}.safetensors") != state["checksums"][kind]:
+    for kind in kinds:
+        if file_checksum(folder / f"{kind}.safetensors") != state["checksums"][kind]:
             raise ValueError(f"{kind}.safetensors fails its checksum")
     drafter = DrafterConfig.from_published(state["drafter"])
     return Checkpoint(folder, state["step"], state["updates"], drafter, state["data_fingerprint"])
 
 
-def find_latest(root: Path, tell: Callable[[str], None]) -> Checkpoint | None:
+def find_latest(
+    root: Path, tell: Callable[[str], None], kinds: Iterable[str] = STATE_KINDS
+) -> Checkpoint | None:
     """The newest checkpoint that is whole, or None if there has never been one."""
-    folders = _newest_first(root)
+    folders = newest_first(root)
     for folder in folders:
         try:
-            return _read(folder)
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            tell(f"The checkpoint {folder} is damaged ({error}); falling back to the one before.")
+            return read(folder, kinds)
+        except Damaged as error:
+            tell(f"The {error}; falling back to the one before.")
     if folders:
         raise UserError(f"every checkpoint in {root} is damaged; move them away to start again from step 0")
     return None
 
 
+def choose(root: Path, choice: str, tell: Callable[[str], None]) -> Checkpoint:
+    """For its weights alone: the checkpoint that `choice` names, which is "latest", a step or a folder."""
+    if choice == "latest":
+        if found := find_latest(root, tell, ["weights"]):
+            return found
+        raise UserError(f"{root.parent} has no checkpoint yet; go on with `train --resume`")
+    step = re.fullmatch(r"(?:step-)?([0-9]+)", choice)
+    folder = root / f"step-{int(step[1]):08d}" if step else Path(choice)
+    if not folder.is_dir():
+        kept = ", ".join(path.name.removeprefix("step-").lstrip("0") for path in newest_first(root)[::-1])
+        raise UserError(f"there is no checkpoint {choice}; the steps kept in {root} are: {kept or 'none'}")
+    return read(folder, ["weights"])
+
+
 def set_aside_newer(root: Path, checkpoint: Checkpoint) -> None:
     """Rename the damaged checkpoints that `find_latest` passed over, so that they do not count as kept."""
-    folders = _newest_first(root)
+    folders = newest_first(root)
     for folder in folders[: folders.index(checkpoint.folder)]:
         damaged = folder.with_name(f"damaged-{folder.name}")
         shutil.rmtree(damaged, ignore_errors=True)

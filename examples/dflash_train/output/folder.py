@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -12,7 +13,7 @@ from dflash_train.config import RunConfig
 from dflash_train.errors import UserError
 from dflash_train.files import write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -64,16 +65,30 @@ class RunFolder:
         finally:
             lock.release()
 
-    def write_config(self, config: RunConfig) -> None:
-        write_json(self.settings, {"format_version": FORMAT_VERSION, "settings": config.to_settings()})
+    def write_config(self, config: RunConfig, target_digest: str | None = None) -> None:
+        stored = {"format_version": FORMAT_VERSION, "target_digest": target_digest}
+        write_json(self.settings, stored | {"settings": config.to_settings()})
 
     def read_config(self) -> RunConfig:
         """The settings that the run was last started with."""
+        with self._stored() as stored:
+            if stored["format_version"] == 1:
+                stored["settings"]["data"]["rules"] = 1
+            return RunConfig.from_settings(stored["settings"])
+
+    def read_target_digest(self) -> str | None:
+        """Of the weights that the run trains against. Format 1 has none."""
+        with self._stored() as stored:
+            digest: str | None = stored.get("target_digest")
+            return digest
+
+    @contextmanager
+    def _stored(self) -> Iterator[Any]:
         try:
             stored = json.loads(self.settings.read_bytes())
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{self.settings} was written by a newer dflash-train; upgrade to read it")
-            return RunConfig.from_settings(stored["settings"])
+            yield stored
         except FileNotFoundError:
             raise UserError(f"{self.path} holds no run: it has no {self.settings.name}") from None
         except (OSError, ValueError, LookupError, TypeError) as error:

@@ -40,6 +40,10 @@ def _lines(path: Path) -> Iterator[tuple[Record, int]]:
                 yield record, end
 
 
+def read_records(folder: RunFolder) -> Iterator[Record]:
+    return (record for record, _ in (_lines(folder.metrics) if folder.metrics.exists() else ()))
+
+
 class MetricsLog:
     def __init__(self, folder: RunFolder, output: OutputConfig, after: int) -> None:
         """Continue the log after step `after`. Later steps are dropped, since they will be made again."""

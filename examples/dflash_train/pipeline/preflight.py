@@ -1,13 +1,16 @@
 """Everything that can be refused before the target's weights load, and what the run then starts from."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from dflash_train.config import RunConfig
+from dflash_train.data import template
 from dflash_train.data.corpus import Corpus, load_corpus
+from dflash_train.data.dates import recover_date
 from dflash_train.devices import Placement, explaining_out_of_memory
 from dflash_train.devices.processes import World
 from dflash_train.drafter import export
@@ -18,6 +21,7 @@ from dflash_train.errors import UserError
 from dflash_train.output import checkpoint
 from dflash_train.output.display import Display
 from dflash_train.output.folder import RunFolder
+from dflash_train.target.identity import weights_digest
 from dflash_train.target.loading import check_loadable, load_text_config, load_tokenizer
 from dflash_train.target.serving import serving_warning
 
@@ -28,6 +32,9 @@ class Start:
     corpus: Corpus
     resumed: checkpoint.Checkpoint | None
     init_from: Path | None
+    #: What the chat template gets for today, if it asks.
+    date: str | None = None
+    target_digest: str | None = None
 
     @property
     def step(self) -> int:
@@ -55,6 +62,10 @@ def check(
     if warning := serving_warning(target):
         display.tell(warning)
     resumed = _checkpoint_to_resume(folder, display) if resume else None
+    if not resumed and run.data.rules > 1:
+        template.check_arguments(tokenizer, run.data.template_args or {})
+        if run.data.date is None and template.reads_date(tokenizer):
+            run = replace(run, data=replace(run.data, date=template.today()))
     init_from = None
     if resumed:
         drafter = resumed.drafter
@@ -81,14 +92,54 @@ def check(
     for note in corpus.notes:
         display.tell(note)
     _check_lengths(corpus, target)
+    digest = weights_digest(run.target)
+    if resumed:
+        _check_same_target(run, digest, folder, display)
     if resumed and resumed.data_fingerprint != corpus.fingerprint:
-        raise UserError(f"the training data is not what {resumed.folder} was trained on, so it cannot resume")
+        run = _redated(run, tokenizer, target.vocab_size, resumed, folder, display)
+        corpus = load_corpus(run, tokenizer, target.vocab_size, display.tell_now_and_then)
 
-    start = Start(drafter, corpus, resumed, init_from)
+    start = Start(drafter, corpus, resumed, init_from, run.data.date, digest)
     world.require_same(start.step, "the processes found different checkpoints; give them one shared --output")
     shared = corpus.fingerprint, drafter, run.train, run.output, run.row_tokens, run.row_anchors
     world.require_same(shared, "the processes were given different data or settings")
     return start
+
+
+def _check_same_target(run: RunConfig, digest: str | None, folder: RunFolder, display: Display) -> None:
+    if not folder.settings.exists():
+        return
+    earlier, trained_on = folder.read_config().target, folder.read_target_digest()
+    if trained_on is None and earlier != run.target:  # Release 0.1 kept no digest.
+        if os.path.isabs(str(earlier.model)) and not os.path.isdir(str(earlier.model)):
+            display.tell(f"Warning: {earlier.model} is gone, so {run.target.model} is taken on trust.")
+        else:
+            trained_on = weights_digest(earlier)
+    if trained_on not in (None, digest):
+        raise UserError(
+            f"cannot resume with target.model = {run.target.model!r}: its weights are not those that the run "
+            "trained against. To adapt the drafter to them, use --init-from and another --output"
+        )
+
+
+def _redated(
+    run: RunConfig,
+    tokenizer: Any,
+    vocab_size: int,
+    resumed: checkpoint.Checkpoint,
+    folder: RunFolder,
+    display: Display,
+) -> RunConfig:
+    """The samples are not those of `resumed`. That can be mended only if the date was not recorded."""
+    hint = ""
+    if run.data.date is None and template.reads_date(tokenizer):
+        times = [path.stat().st_mtime for path in folder.path.rglob("*")]
+        if found := recover_date(run, tokenizer, vocab_size, resumed.data_fingerprint, times, display.tell):
+            return found
+        hint = ". If only the template's date differs, give the first day with --set data.date=YYYY-MM-DD"
+    raise UserError(
+        f"the training data is not what {resumed.folder} was trained on, so it cannot resume{hint}"
+    )
 
 
 def _checkpoint_to_resume(folder: RunFolder, display: Display) -> checkpoint.Checkpoint | None:

@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 
 import torch
 import transformers
@@ -13,12 +14,12 @@ from safetensors import SafetensorError
 from dflash_train.config import RunConfig
 from dflash_train.devices import Placement, place
 from dflash_train.devices.processes import World, joined, local_rank_and_size
-from dflash_train.drafter import export
 from dflash_train.errors import UserError
 from dflash_train.output import checkpoint
 from dflash_train.output.display import Display
 from dflash_train.output.folder import RunFolder
 from dflash_train.output.metrics import MetricsLog, Record
+from dflash_train.output.publishing import publish
 from dflash_train.pipeline import preflight
 from dflash_train.pipeline.signals import catching_signals
 from dflash_train.pipeline.steps import Step, Trainer
@@ -49,12 +50,13 @@ class _Session:
     def __init__(
         self, run: RunConfig, folder: RunFolder, placement: Placement, world: World, resume: bool
     ) -> None:
-        self._run, self._folder, self._world = run, folder, world
+        self._folder, self._world = folder, world
         self._display = display = Display(quiet=not world.is_leader)
         self._skipped = self._skipped_in_a_row = 0
         self._log: MetricsLog | None = None
 
         self._start = start = preflight.check(run, folder, placement, world, display, resume=resume)
+        self._run = run = replace(run, data=replace(run.data, date=start.date))
         weights, corpus = start.weights(run), start.corpus
         display.tell(
             f"Drafter: {sum(map(torch.numel, weights.values())):,} parameters. "
@@ -73,7 +75,7 @@ class _Session:
             caught = stack.enter_context(catching_signals())
             if self._world.is_leader:
                 with self._writing():
-                    self._folder.write_config(self._run)
+                    self._folder.write_config(self._run, self._start.target_digest)
                     if self._start.resumed:
                         checkpoint.set_aside_newer(self._folder.checkpoints, self._start.resumed)
                     self._log = stack.enter_context(closing(MetricsLog(self._folder, self._run.output, done)))
@@ -93,7 +95,7 @@ class _Session:
                         self._save(done)
                     if stopped_by:
                         break
-            self._export()
+            self._export(done)
         if self._skipped:
             self._display.tell(f"{self._skipped} step(s) were not finite and were skipped.")
         if done < steps:
@@ -135,12 +137,12 @@ class _Session:
                 )
                 self._log.plot_if_stale()
 
-    def _export(self) -> None:
+    def _export(self, step: int) -> None:
         if self._log:
             with self._writing():
-                export.save_drafter(
-                    self._folder.drafter, self._start.drafter, self._trainer.optimiser.state("weights")
-                )
+                self._log.sync()  # The card quotes it.
+                weights = self._trainer.optimiser.state("weights")
+                publish(self._folder.drafter, self._folder, self._run, step, self._start.drafter, weights)
                 self._log.plot()
 
     @contextmanager
