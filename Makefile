@@ -17,8 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test lint test-matrix
 
 demo: $(READY)
-	$(BIN)/dflash-train train --preset smollm2 --output $(RUN)
-	$(BIN)/dflash-train eval --run $(RUN)
+	PYTHON=$(BIN)/python examples/demo.sh $(RUN)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
