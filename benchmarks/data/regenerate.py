@@ -79,8 +79,9 @@ def results(side, source, timeout):
     for result in found:
         result["rate"] = result["tokens"] / result["generating"]
         print(
-            f"{side}, batch {result['size'] or 'default'}: {result['tokens']:,} tokens, {result['rate']:,.0f}/s; "
-            f"{result['tokens'] / result['command']:,.0f}/s with checking and loading ({result['command']:.1f} s)",
+            f"{side}, batch {result['size'] or 'default'}: {result['tokens']:,} tokens, "
+            f"{result['rate']:,.0f}/s; "
+            f"{result['tokens'] / result['command']:,.0f}/s with the set-up ({result['command']:.1f} s)",
             flush=True,
         )
     return found or sys.exit(f"{side}: nothing was measured")
@@ -108,9 +109,8 @@ def main():
         f"and {sum(a[:40] == b[:40] for a, b in pairs)} begin with the same 40 characters"
     )
     ratio = ours["rate"] / best["rate"]
-    print(
-        f"ratio to batch {best['size']}: {ratio:.2f} (at least {LEAST_RATIO}{', MISSED' * (ratio < LEAST_RATIO)})"
-    )
+    verdict = ", MISSED" * (ratio < LEAST_RATIO)
+    print(f"ratio to batch {best['size']}: {ratio:.2f} (at least {LEAST_RATIO}{verdict})")
     return int(ratio < LEAST_RATIO)
 
 

@@ -3,9 +3,9 @@
     pip install --no-deps --target /tmp/trl trl
     python benchmarks/data/templates.py /tmp/trl/trl/chat_templates
 
-Each template gets a tokenizer of single bytes and its own tags, and is tried with thinking on and off if it has
-that switch. Before every trained answer of two turns must stand the ids that `apply_chat_template` gives for
-the prompt. An answer from `regenerate` must then hold its own ids, and one given as text must hold that text.
+Each template gets a tokenizer of single bytes and its own tags, and is tried with thinking on and off if it
+has that switch. Before each trained answer of two turns must stand the ids that `apply_chat_template` gives
+for the prompt. An answer from `regenerate` must hold its own ids, and one given as text must hold that text.
 """
 
 import argparse

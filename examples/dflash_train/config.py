@@ -5,6 +5,7 @@ Nothing here imports torch, so that a wrong key or value is refused at once.
 
 import dataclasses
 import datetime
+import json
 import os
 import re
 import tomllib
@@ -37,6 +38,10 @@ Settings = dict[str, dict[str, Any]]
 Count = Annotated[int, Field(ge=1)]
 TwoOrMore = Annotated[int, Field(ge=2)]
 Day = Annotated[str, AfterValidator(lambda text: datetime.date.fromisoformat(text).isoformat())]
+#: TOML's dates become text, as which the run's folder would store them.
+JsonTable = Annotated[
+    dict[str, Any], AfterValidator(lambda table: json.loads(json.dumps(table, default=str)))
+]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -67,7 +72,7 @@ class DataConfig:
     held_out_samples: NonNegativeInt = 256
     max_length: TwoOrMore = 3072
     #: Variables for the chat template, such as ``enable_thinking``.
-    template_args: dict[str, Any] | None = None
+    template_args: JsonTable | None = None
     #: What the chat template gets for today. `train` sets it to the day on which the run starts.
     date: Day | None = None
     #: The version of the rules by which records become samples. A run keeps the one that it began with.

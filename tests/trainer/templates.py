@@ -23,7 +23,8 @@ TEMPLATES = {
     # Nemotron: the prompt opens the reasoning or closes it, and a stored answer is given an empty block.
     "switched": turns(
         "'<think>\\n' + m.reasoning_content + '\\n</think>\\n' + m.content "
-        "if loop.last and m.reasoning_content else '<think></think>' + m.content.split('</think>')[-1].strip()",
+        "if loop.last and m.reasoning_content "
+        "else '<think></think>' + m.content.split('</think>')[-1].strip()",
         "'<think></think>' if enable_thinking is false else '<think>\\n'",
     ),
     # gpt-oss: the target writes headers that a stored answer may not have.

@@ -51,6 +51,8 @@ def read(path, **settings):
         {"chosen": [USER, ASSISTANT], "rejected": [USER, WRONG]},
         {"chosen": "\n\nHuman: Q\n\nAssistant: Yes", "rejected": "\n\nHuman: Q\n\nAssistant: No"},
         {"conversations": [USER], "chosen": {"from": "gpt", "value": "Yes"}, "rejected": WRONG},
+        {"messages": [USER, WRONG], "chosen": "Yes", "rejected": "No"},
+        {"messages": [USER, ASSISTANT | {"tool_calls": "[]"}], "chosen": 1, "rejected": 0},
         {"messages": [USER, ASSISTANT], "answer": "42", "prompt": "Q", "images": []},
         {"messages": [m | {"content": [{"type": "text", "value": m["content"]}]} for m in (USER, ASSISTANT)]},
         {"messages": [USER | {"loss_weight": 0.0}, ASSISTANT | {"loss_weight": 1.0}]},
@@ -142,10 +144,19 @@ CSV = 'prompt,response\n"Tea; or, coffee?","Say ""tea""\nplease"\nCafé?,42\n'
             + CSV.replace("prompt,", "Prompt ;").replace('",', '";').replace("?,", "?;"),
         ),
         ("a.tsv", CSV.replace("t,r", "t\tr").replace('",', '"\t').replace("?,", "?\t").encode("utf-16")),
+        ("a.csv", CSV.replace("t,r", "t, r").replace('",', '", ').replace("?,", "?, ")),
         ("a.csv", jsonl(PAIRS)),
         ("a.txt", json.dumps(PAIRS, indent=1)),
     ],
-    ids=["clean", "Windows", "semicolons and a title", "UTF-16 tabs", "misnamed lines", "misnamed array"],
+    ids=[
+        "clean",
+        "Windows",
+        "semicolons and a title",
+        "UTF-16 tabs",
+        "spaces",
+        "misnamed lines",
+        "misnamed array",
+    ],
 )
 def test_tables_as_spreadsheets_save_them(tmp_path, name, content):
     assert read(write(tmp_path / name, content)).fingerprint == load(tmp_path, PAIRS).fingerprint

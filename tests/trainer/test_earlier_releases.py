@@ -1,7 +1,9 @@
 """What was stored with an earlier release still opens, and what was written against one still runs."""
 
+import datetime
 import importlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,9 +12,13 @@ import torch
 
 from dflash_train import cli
 from dflash_train._moved import MOVED
+from dflash_train.data.corpus import load_corpus
 from dflash_train.drafter import export
 from dflash_train.drafter.model import Drafter
-from tests.trainer.runs import assert_same_run
+from dflash_train.output.folder import RunFolder
+from tests.trainer.chat_models import VOCAB_SIZE, chat, make_target, make_tokenizer, write
+from tests.trainer.runs import ONE_AND_ONE, assert_same_run, train
+from tests.trainer.templates import TEMPLATES
 
 STORED = Path(__file__).parent / "stored/0.1.1"
 
@@ -54,3 +60,76 @@ def test_a_stored_drafter_is_evaluated_with_a_word_on_its_taps(run, capsys):
 @pytest.mark.parametrize("old", MOVED)
 def test_a_module_that_moved_is_still_found(old):
     assert importlib.import_module(old) is importlib.import_module(MOVED[old])
+
+
+# Release 0.1.1 split these by sample, trained the answer of weight 0, lost the reasoning and the call, and
+# skipped the last record. The digests are those that it gave, on the day that is named.
+TEMPLATE = "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["forgetful"].replace(
+    "m.content)", "m.content + '?' * loop.last)"
+)
+RECORDS = [
+    *[chat(f"{number}?", "Hm</think>Yes", "And?", "No more") for number in range(12)],
+    {"messages": [m | {"weight": 0} for m in chat("Q", "Wrong")["messages"]], "image": "a.png"},
+    {
+        "messages": [m | {"tool_calls": [{"name": "f"}]} for m in chat("Q", "Call")["messages"]]
+        + chat("Q")["messages"]
+    },
+    {"prompt": "Q", "completion": "Yes"},
+]
+DAY, INPUT_DIGEST = "2026-12-26", "cf23a4f1ee9f1322"
+SAMPLES_DIGEST = "a344347b7217c759529dced2e7114b03f8c717c3fdd2209454d2a2d6d5c84afa-1"
+
+
+@pytest.fixture
+def target(tmp_path):
+    make_target("llama").save_pretrained(tmp_path / "target")
+    make_tokenizer(TEMPLATE).save_pretrained(tmp_path / "target")
+    return tmp_path / "target"
+
+
+@pytest.mark.parametrize("cache", ["kept", "gone"])
+def test_a_run_of_conversations_resumes_with_the_samples_that_it_began_with(
+    tmp_path, target, monkeypatch, cache
+):
+    run, data = RunFolder(tmp_path / "run"), write(tmp_path / "chats.jsonl", RECORDS)
+    flags = ["--target", target, "--data", data, "--skip-bad-records", *ONE_AND_ONE]
+    with monkeypatch.context() as then:
+        then.setattr("dflash_train.data.template.today", lambda: DAY)
+        assert train(run.path, *flags, "--set", "data.rules=1", "--template-arg", "unread=1", steps=1) == 0
+    settings = json.loads(run.settings.read_bytes())["settings"]
+    for key in ("rules", "date", "question_column", "answer_column"):
+        del settings["data"][key]
+    run.settings.write_text(json.dumps({"format_version": 1, "settings": settings}))
+    two_days_on = datetime.datetime.fromisoformat(DAY).timestamp() + 2 * 86400
+    os.utime(run.settings, (two_days_on, two_days_on))
+    monkeypatch.setattr("dflash_train.data.template.today", lambda: "2031-03-04")
+    if cache == "gone":
+        shutil.rmtree(os.environ["DFLASH_TRAIN_CACHE"])
+
+    moved = target.rename(tmp_path / "moved")
+    assert (
+        cli.main(["train", "--resume", "--output", str(run.path), "--max-steps", "2", "--target", str(moved)])
+        == 0
+    )
+    assert run.read_config().data.date == (DAY if cache == "gone" else None)
+    assert load_corpus(run.read_config(), make_tokenizer(TEMPLATE), VOCAB_SIZE).fingerprint == SAMPLES_DIGEST
+
+
+def test_a_regeneration_goes_on_with_the_records_that_it_began_with(tmp_path, target):
+    data, output = (
+        write(tmp_path / "chats.jsonl", RECORDS),
+        write(tmp_path / "out.jsonl", [chat("0?", "Done")] * 12),
+    )
+    settings = {
+        "target": str(target),
+        "input": INPUT_DIGEST,
+        "template-arg": {"unread": 1},
+        "max-new-tokens": 2,
+    }
+    write(
+        tmp_path / "out.jsonl.resume", json.dumps({"version": 1, **settings, "temperature": 0.0, "seed": 0})
+    )
+    flags = ["--output", output, "--max-new-tokens", 2, "--template-arg", "unread=1", "--skip-bad-records"]
+    assert cli.main(list(map(str, ["regenerate", data, "--target", target, *flags]))) == 0
+    records = [json.loads(line) for line in output.read_bytes().splitlines()]
+    assert [len(record["messages"]) for record in records[11:]] == [2, 2, 4]

@@ -32,7 +32,7 @@ def regenerate(tmp_path):
 
 @contextmanager
 def stand_in(fault=lambda number, body: None):
-    """Yields its URL, and how many requests were under way as each came. `fault` may give a status and a body."""
+    """Yields its URL, and how many requests were under way as each came. `fault` may give the reply."""
     model, lock, under_way, loads = make_target("llama"), threading.Lock(), set(), []
 
     class Handler(BaseHTTPRequestHandler):

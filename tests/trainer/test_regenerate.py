@@ -13,7 +13,7 @@ from dflash_train.decoding.answers import Answerer, Prompter
 from dflash_train.decoding.journal import Journal
 from dflash_train.errors import UserError
 from dflash_train.generation.continuous import ContinuousEngine
-from tests.trainer.chat_models import chat, greedy, make_target, make_tokenizer, save_target, write
+from tests.trainer.chat_models import CHATML, chat, greedy, make_target, make_tokenizer, save_target, write
 from tests.trainer.runs import on_call
 
 RECORDS = [
@@ -195,3 +195,13 @@ def test_inventing_ends_when_nothing_new_comes(invent, monkeypatch, capsys):
     assert invent("--invent", "500") == invent() == 1
     errors = capsys.readouterr().err
     assert "no new one" in errors and "either data files or --invent" in errors
+
+
+def test_a_conversation_ends_at_an_answer_that_the_template_cannot_go_on_from():
+    template = (
+        "{{ raise_exception('no') if messages | length > 2 and messages[1].content != 'Yes.' }}" + CHATML
+    )
+    model, tokenizer = make_target("llama"), make_tokenizer(template)
+    answerer = Answerer(model, tokenizer, Prompter(ChatFormat(tokenizer), 256, 2), temperature=0)
+    (messages,) = answerer([parse_conversation(chat("Q1", "old", "Q2"))])
+    assert (len(messages), answerer.counts["refused"]) == (2, 1)

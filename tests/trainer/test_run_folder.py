@@ -105,7 +105,7 @@ def test_a_drafter_folder_is_scored_without_its_run(trained, tmp_path, command):
     flags += ["--target", trained / "target"]
     assert command(*flags)[1]["matches_greedy"]
     assert (folder / "README.md").read_text() == "Someone else's card"
-    assert "did you mean enable_thinking?" in command(*flags, "--template-arg", "thinking_enable=false")[2]
+    assert "did you mean enable_thinking?" in command(*flags, "--template-arg", "enable_think=false")[2]
 
 
 def test_the_card_says_what_was_trained_measured_and_how_to_serve_it(trained, run, command):
@@ -157,6 +157,16 @@ def test_an_ordinary_mistake_is_named_and_harms_nothing(run, command, arguments,
     status, _, errors = command(*arguments.replace("RUN", str(run)).split())
     assert (status, complaint in errors) == (1, True), errors
     assert before == {path: path.read_bytes() for path in before}
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize("content", ["{}", "[1"])
+def test_a_damaged_target_is_named(tmp_path, command, name, content):
+    write(save(tmp_path / "target") / name, content)
+    status, _, errors = command(
+        "regenerate", "--invent", 1, "--target", tmp_path / "target", "--output", tmp_path / "out"
+    )
+    assert (status, "error: cannot load the" in errors) == (1, True), errors
 
 
 def test_the_version(capsys):

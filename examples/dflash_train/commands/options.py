@@ -148,11 +148,13 @@ def progress_bar(description: str, total: int | None = None) -> Iterator[Callabl
 
 @contextmanager
 def out_of_memory(advice: str) -> Iterator[None]:
-    import torch
+    from dflash_train.devices.memory import is_out_of_memory
 
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise UserError(f"the device ran out of memory; {advice}") from error
 
 

@@ -24,6 +24,7 @@ _COUNTS = {
     "cut": "of them cut at --max-new-tokens",
     "kept": "assistant message(s) kept as they were: tool calls, answers of weight 0, or opening greetings",
     "shortened": "conversation(s) ended early, where they outgrew the target's context",
+    "refused": "conversation(s) ended early, at an answer that the chat template refuses as history",
 }
 
 

@@ -87,14 +87,13 @@ def _message(value: Any) -> Message:
     if role is None:
         raise BadRecord(f"unknown role {show(name)}; use system, user (human), assistant (gpt) or tool")
     content = fields.get("content", fields.get("value", fields.get("text")))
-    calls = fields.get("tool_calls") or fields.get("function_call")
+    calls = decoded(fields.get("tool_calls")) or decoded(fields.get("function_call"))
     if plain_name(name) in _CALL_ROLES:
-        content, calls = None, content
+        content, calls = None, decoded(content)
     if content is None and not calls:
         raise BadRecord("it has no 'content' or 'value'")
     message: Message = {"role": role, "content": "" if content is None else text_of(content)}
     if calls:
-        calls = decoded(calls)
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message if len(fields) == 2 else message | _details(fields, role)
 

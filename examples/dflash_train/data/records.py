@@ -123,7 +123,8 @@ def _conversation(record: dict[str, Any], columns: Columns) -> Conversation | No
 
 
 def _unknown_shape(record: dict[str, Any]) -> BadRecord:
+    filled = [key for key, value in record.items() if value != ""]
     return BadRecord(
         "a record needs 'messages', a question such as 'prompt', 'text', or 'input_ids' with 'loss_mask'; "
-        f"this one has {show(list(record))}. --question-column and --answer-column name other keys"
+        f"this one has {show(filled)}. --question-column and --answer-column name other keys"
     )

@@ -57,9 +57,10 @@ def find_messages(record: dict[str, Any], columns: Columns) -> tuple[list[Messag
         key = next((key for key in listed if record[key]), listed[0])
         if not (messages := parse_messages(record[key], key)):
             raise BadRecord(f"'{key}' is empty")
-        # Beside a whole conversation, a key such as `answer` is a note about it, unless the user names it.
-        preferred = "rejected" in record or messages[-1]["role"] != "assistant"
-        answer = _first(record, columns.answers if columns.answer else ("chosen",) if preferred else ())
+        if len(record) == 1:
+            return messages, listed
+        # Beside a conversation, a key such as `answer` is a note about it, unless the user names that key.
+        answer = _first(record, columns.answers) if columns.answer else _chosen(record, messages[-1])
         used = listed
     else:
         answer = _first(record, columns.answers)
@@ -86,6 +87,17 @@ def find_messages(record: dict[str, Any], columns: Columns) -> tuple[list[Messag
 def _first(record: dict[str, Any], keys: tuple[str, ...]) -> str:
     """The first of `keys` that has something under it, or ""."""
     return next((key for key in keys if record.get(key, "") not in ("", [])), "")
+
+
+def _chosen(record: dict[str, Any], last: Message) -> str:
+    """The key of preference data, if it holds the answer to a conversation that ends with `last`."""
+    chosen = record.get("chosen")
+    lacks_answer = last["role"] != "assistant" or last["content"] == record.get("rejected")
+    return (
+        "chosen"
+        if _as_messages(chosen, "chosen") or (chosen and isinstance(chosen, str) and lacks_answer)
+        else ""
+    )
 
 
 def _questions(record: dict[str, Any], columns: Columns) -> tuple[list[Message], list[str]]:

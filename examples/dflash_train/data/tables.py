@@ -16,18 +16,21 @@ _MOST_TITLE_LINES = 20
 def read_csv(path: Path, text: IO[str], columns: Collection[str]) -> Iterator[Entry]:
     """The header is the row that names most of `columns`, so a title above it does no harm."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_SIZE))
+    head = [line.lstrip("\ufeff") for line in islice(iter(text.readline, ""), _MOST_TITLE_LINES)]
     candidates = [
         (sum(plain_name(cell) in columns for cell in cells), -number, len(cells), separator)
-        for number, line in enumerate(islice(iter(text.readline, ""), _MOST_TITLE_LINES))
+        for number, line in enumerate(head)
         for separator in _SEPARATORS
-        if any(cells := next(csv.reader([line.lstrip("\ufeff")], delimiter=separator)))
+        if any(cells := next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
     ]
     if not candidates:
         return
     _, place, _, separator = max(candidates, key=lambda candidate: candidate[:3])
+    # A space after the separator is part of the text, unless the header has one too.
+    spaced = f"{separator} " in head[-place]
     text.seek(0)
     lines = (line.lstrip("\ufeff").rstrip("\x1a") for line in islice(text, -place, None))
-    rows = csv.reader(lines, delimiter=separator, strict=True)
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     where = f"{path}:{1 - place}"
     try:

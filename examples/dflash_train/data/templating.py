@@ -11,7 +11,6 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -185,10 +184,12 @@ class ChatFormat:
         samples: list[Tokens] = []
         place = length = 0  # Of the shared sample: its place among the others, and its tokens.
         for start, end in rendered.answers:
-            first, stop = (bisect_left(offsets, edge, key=itemgetter(0)) for edge in (start, end))
+            first, stop = bisect_left(offsets, (start,)), bisect_left(offsets, (end,))
             own = rendered.own_ids.get(start)
             # No token spans a special one, so only the prompt's tokens from the last of those can differ.
-            since = next((index for index in range(first - 1, 0, -1) if ids[index] in self.markers), 0)
+            since = max(first - 1, 0)
+            while since and ids[since] not in self.markers:
+                since -= 1
             ending = self._ending_ids(text[offsets[since][0] if since else 0 : start])
             if ending == ids[since:first] and (own is None or own == ids[first:stop]):
                 mask[first:stop] = True

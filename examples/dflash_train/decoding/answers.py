@@ -59,12 +59,15 @@ class Prompter:
                 rewrite.send({"role": "assistant", "content": "Yes."})
 
     def rewrite(
-        self, conversation: Conversation, counts: Counter[str]
+        self, conversation: Conversation, counts: Counter[str], *, strict: bool = True
     ) -> Generator[list[int], Message, list[Message]]:
         """Yields each prompt, is sent its answer, and returns the new messages.
 
         A question at the end gets an answer too. Tool calls stay, since the results that follow answer them,
         and so do answers of weight 0, which the next question may be about.
+
+        A conversation ends early where it outgrows the context. Unless `strict`, it also does where the
+        template refuses to go on from an answer that it was sent.
         """
         messages, tools = conversation
         if messages[-1]["role"] in ("user", "tool"):
@@ -81,17 +84,25 @@ class Prompter:
             elif calls_tool or is_context or not any(earlier["role"] == "user" for earlier in history):
                 counts["kept"] += 1
                 history.append(message)
-            elif len(prompt := self.chat.prompt_ids(Conversation(history, tools))) <= self._room:
-                history.append((yield prompt))
-                answered = len(history)
-            elif answered:
-                counts["shortened"] += 1
-                return history[:answered]
             else:
-                raise BadRecord(
-                    f"its prompt has {len(prompt):,} tokens, and beside --max-new-tokens the target has room "
-                    f"for {self._room:,}"
-                )
+                try:
+                    prompt = self.chat.prompt_ids(Conversation(history, tools))
+                except BadRecord:
+                    if strict or not answered:
+                        raise
+                    counts["refused"] += 1
+                    return history[:answered]
+                if len(prompt) <= self._room:
+                    history.append((yield prompt))
+                    answered = len(history)
+                elif answered:
+                    counts["shortened"] += 1
+                    return history[:answered]
+                else:
+                    raise BadRecord(
+                        f"its prompt has {len(prompt):,} tokens, and beside --max-new-tokens the target has "
+                        f"room for {self._room:,}"
+                    )
         return history
 
 
@@ -100,7 +111,7 @@ class Answerer:
 
     Attributes:
         counts: Answers written ("answers"), cut at the token limit ("cut") and left as they were ("kept"),
-            and conversations that outgrew the context ("shortened").
+            and conversations that outgrew the context ("shortened") or that the template ended ("refused").
     """
 
     def __init__(
@@ -130,7 +141,7 @@ class Answerer:
         return pool.run(self._task(conversation, (seed, number)) for number, conversation in conversations)
 
     def _task(self, conversation: Conversation, origin: tuple[int, int]) -> Task[list[Message]]:
-        rewrite = self._prompter.rewrite(conversation, self.counts)
+        rewrite = self._prompter.rewrite(conversation, self.counts, strict=False)
         try:
             prompt = next(rewrite)
             while True:

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from dflash_train.decoding.answers import Prompter
 from dflash_train.decoding.replay import NotStatic
+from dflash_train.devices.memory import is_out_of_memory
 from dflash_train.generation.batches import DEFAULT_BATCH_SIZE, BatchEngine
 from dflash_train.generation.continuous import ContinuousEngine
 from dflash_train.generation.line import Engine
@@ -35,11 +34,11 @@ def local_engine(
     try:
         engine = ContinuousEngine(model, capacity, longest, tokens)
         engine.check(prompter.chat.ids(_TRIAL_TEXT)[: longest // 2])
-    except torch.OutOfMemoryError:
-        raise
     except (
         Exception
     ) as error:  # The target's own code runs here in a way that its authors may not have meant.
+        if is_out_of_memory(error):
+            raise
         cause = str(error) if isinstance(error, NotStatic) else repr(error)[:300]
         tell(
             f"Generating in plain batches, which is slower, as the target cannot use a paged cache: {cause}."

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -22,6 +20,7 @@ from transformers import (
 from transformers.quantizers import AutoHfQuantizer
 
 from dflash_train.config import TargetConfig
+from dflash_train.devices.memory import is_out_of_memory
 from dflash_train.errors import UserError
 
 # Random targets up to this many parameters are drawn on the CPU, so that they are the same on any device.
@@ -36,7 +35,9 @@ _SCALE = re.compile(r"(?!(k|v|kv|layer)_scale$)\w+_scale(_inv|_2)?")
 def _loading(what: str, target: TargetConfig) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError, StrictDataclassError, SafetensorError) as error:
+    except Exception as error:  # A damaged file can make its library raise anything, even a bare Exception.
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
         raise UserError(
             f"cannot load the {what} of the target {target.model or '(random)'}: {error}"
         ) from error
