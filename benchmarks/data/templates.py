@@ -12,8 +12,10 @@ import argparse
 import re
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+import jinja2
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -43,6 +45,17 @@ def trained_answers(chat, messages):
             yield ids[:start].tolist(), ids[start:end].tolist()
 
 
+def served(tokenizer, messages, arguments):
+    """A server gives text as a list of parts to a template that needs it so."""
+    for form in (lambda text: text, lambda text: [{"type": "text", "text": text}]):
+        with suppress(jinja2.UndefinedError):
+            given = [message | {"content": form(message["content"])} for message in messages]
+            ids = tokenizer.apply_chat_template(given, add_generation_prompt=True, **arguments)["input_ids"]
+            if "Well?" in tokenizer.decode(ids):
+                return ids
+    return None
+
+
 def faults(tokenizer, arguments, show):
     chat = ChatFormat(tokenizer, arguments)
     own = [*tokenizer.convert_tokens_to_ids(list("ĊYes")), chat.end_of_turn or tokenizer.eos_token_id]
@@ -56,12 +69,7 @@ def faults(tokenizer, arguments, show):
     start = system if chat.template.probe([*system, question], prompt=True) else []
     for kind, fields in answers.items():
         messages = [*start, *[question, {"role": "assistant", **fields}] * 2]
-        prompts = [
-            tokenizer.apply_chat_template(messages[:end], add_generation_prompt=True, **arguments)[
-                "input_ids"
-            ]
-            for end in (-3, -1)
-        ]
+        prompts = [served(tokenizer, messages[:end], arguments) for end in (-3, -1)]
         found = list(trained_answers(chat, messages))
         if show:
             print(f"  {kind}: {chat.text(found[0][0])[-40:]!r} -> {chat.text(found[0][1])!r}")
@@ -78,6 +86,8 @@ def main():
     args = parser.parse_args()
     counts = Counter()
     for path in sorted(path for folder in args.folders for path in folder.glob("*.jinja")):
+        if path.stem.endswith("_training"):  # TRL's own variants, which no server uses.
+            continue
         source = path.read_text("utf-8")
         modes = [{"enable_thinking": on} for on in (True, False)] if "enable_thinking" in source else [{}]
         try:

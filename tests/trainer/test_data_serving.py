@@ -38,6 +38,7 @@ APART = {"content": "Yes.", "reasoning_content": "Hm."}
         ("musing", {}, {"content": "Yes."}, "Yes."),
         ("musing", {}, {"content": "<|muse|>Hm.<|mused|>Yes."}, "Yes."),
         ("musing", ON, {"content": "<|muse|>Hm.<|mused|>Yes."}, "<|muse|>Hm.<|mused|>Yes."),
+        ("musing", ON, APART, "<|muse|>Hm.<|mused|>Yes."),
         ("late system", {}, {"content": "Yes."}, "Yes."),
         ("dated", {}, {"content": "Use </think> here."}, "Use </think> here."),
     ],
@@ -127,6 +128,14 @@ def test_a_closing_of_two_markers_is_trained_up_to_the_one_that_stops_the_target
     tokenizer = make_tokenizer(CHATML.replace(END, f"{END}</s>"))
     ((_, answer),) = trained_answers(load(tmp_path, [chat("Q", "A")], tokenizer))
     assert tokenizer.decode(answer) == f"A{END}</s>"
+
+
+def test_a_template_that_reads_only_lists_of_parts_is_given_them(tmp_path):
+    tokenizer = make_tokenizer(CHATML.replace("m.content", "m.content[0].text"))
+    assert (
+        load(tmp_path, [chat("Q", "A")], tokenizer).fingerprint
+        == load(tmp_path, [chat("Q", "A")]).fingerprint
+    )
 
 
 def test_the_date_is_todays_unless_it_is_given(tmp_path, monkeypatch):

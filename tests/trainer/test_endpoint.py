@@ -50,6 +50,8 @@ def stand_in(fault=lambda number, body: None):
                 self.wfile.write(json.dumps(reply).encode())
 
         def complete(self, body):
+            if isinstance(body["prompt"], str):  # The first contact.
+                return {"choices": [{"text": ""}]}
             tokens = greedy(model, body["prompt"], body["max_tokens"])
             choice = {"text": "ignored", "token_ids": tokens, "finish_reason": "length"}
             return {"choices": [choice], "usage": {"prompt_tokens": len(body["prompt"])}}
@@ -74,7 +76,7 @@ def test_the_answers_are_the_local_ones_through_failures_and_within_the_concurre
     with stand_in(lambda number, body: faults.get(number)) as (url, loads):
         assert regenerate("served.jsonl", "--endpoint", f"{url}/v1/") == regenerate("local.jsonl") == 0
     assert (tmp_path / "served.jsonl").read_bytes() == (tmp_path / "local.jsonl").read_bytes()
-    assert len(loads) == 1 + 2 * len(RECORDS) + len(faults)
+    assert len(loads) == 2 + 2 * len(RECORDS) + len(faults)
     assert max(loads) <= 3
 
 

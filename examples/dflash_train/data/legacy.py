@@ -16,8 +16,8 @@ from dflash_train.data.entries import plain_name
 from dflash_train.data.messages import Message, fields_of, list_of, parse_messages, with_decoded_arguments
 from dflash_train.data.records import Conversation, Tokens
 from dflash_train.data.shapes import CONVERSATION_KEYS
-from dflash_train.data.template import QUESTION, shared_length
-from dflash_train.data.templating import PLACEHOLDER_ANSWER, ChatFormat, Rendered
+from dflash_train.data.template import PLACEHOLDER_ANSWER, QUESTION, shared_length
+from dflash_train.data.templating import ChatFormat, Rendered
 from dflash_train.errors import BadRecord
 
 _LATER_ROLES = ("prompter", "ai", "function_call", "tool_call", "tool_response")

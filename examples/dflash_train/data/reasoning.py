@@ -90,9 +90,14 @@ def find_layout(template: Template, prompt: str, plain: str) -> Layout:
         opening = closer.replace("/", "", 1) + "\n"
     elif tags and (follows_prompt or not plain.startswith(prompt)) and tags[-1][0] != closer:
         opening = prompt[tags[-1].start() :]
-    else:
-        opening = ""
-    return Layout(header, opening, bridge if closer in bridge else f"\n{closer}\n", closer, bool(cut_at))
+    else:  # The empty reasoning with which another mode's prompt ends, if the template spells one out.
+        empty = re.search(
+            rf"({_TAG.pattern})\w*\n?(?={re.escape(closer)})", template.source.replace("\\n", "\n")
+        )
+        opening = empty[0] if empty else ""
+    if closer not in bridge:
+        bridge = f"\n{closer}\n" if closer == "</think>" else closer
+    return Layout(header, opening, bridge, closer, bool(cut_at))
 
 
 def _cutting_tag(template: Template) -> str:

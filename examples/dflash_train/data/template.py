@@ -16,6 +16,7 @@ from dflash_train.errors import BadRecord, UserError, nearest
 # Text that no template holds, to stand for a message's in a probe: characters for private use.
 PLACEHOLDER, OTHER_PLACEHOLDER = "\ue000", "\ue001"
 QUESTION = {"role": "user", "content": "Hello"}
+PLACEHOLDER_ANSWER = {"role": "assistant", "content": PLACEHOLDER}
 
 # Variables that come from the record or from transformers.
 _RESERVED = {
@@ -90,11 +91,16 @@ class Template:
         self._tokenizer = tokenizer
         self._arguments = dict(arguments or {})
         self._prelude = _date_macro(date or today()) if reads_date(tokenizer) else ""
+        # Some image models' templates see text only in a list of parts, so servers give it to them in one.
+        self._in_parts = False
+        self._in_parts = PLACEHOLDER not in self.probe([QUESTION, PLACEHOLDER_ANSWER])
 
     def __call__(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         """The text of `messages`; with `prompt`, the text that a server would have the target continue."""
+        if self._in_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         try:
-            source = self._prelude + self._tokenizer.get_chat_template(None, tools)
+            source = self._prelude + self._tokenizer.get_chat_template(None, tools) if self._prelude else None
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools,

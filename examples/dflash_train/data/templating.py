@@ -19,13 +19,18 @@ from tokenizers import Tokenizer
 from dflash_train.data.messages import Message
 from dflash_train.data.reasoning import find_layout
 from dflash_train.data.records import Conversation, Tokens
-from dflash_train.data.template import PLACEHOLDER, QUESTION, Template, encodable, shared_length
+from dflash_train.data.template import (
+    PLACEHOLDER,
+    PLACEHOLDER_ANSWER,
+    QUESTION,
+    Template,
+    encodable,
+    shared_length,
+)
 from dflash_train.errors import BadRecord, UserError
 
-PLACEHOLDER_ANSWER = {"role": "assistant", "content": PLACEHOLDER}
-
 # What `ChatFormat.remarks` counts. Each follows a number of answers.
-_LOST_REASONING = "have reasoning that the target would not write in this mode, so it is left out"
+_LOST_REASONING = "have reasoning for which the template has no place in this mode, so it is left out"
 _STALE_IDS = "have token_ids that do not spell their text with this tokenizer, so their text is used"
 _OTHER_PROMPT = "were generated behind another prompt: the template, its arguments or its date differ"
 

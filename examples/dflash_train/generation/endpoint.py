@@ -24,10 +24,6 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
 _WORTH_RETRYING = {408, 409, 425, 429}  # And every 5xx.
 
 
-class _Refused(UserError):
-    """The server understood the request, and asking again would not help."""
-
-
 class Endpoint:
     """One request at a time. Give a pool the same endpoint once for each request that may be under way."""
 
@@ -52,14 +48,14 @@ class Endpoint:
         self._lock = threading.Lock()  # Guards `_said`.
         self._said: dict[str, float] = {}
 
-        probe, patience = Request(chat.ids("Hello"), 1, ()), min(timeout, _FIRST_CONTACT_SECONDS)
+        probe = Request(chat.ids("Hello"), 1, ())
+        self._post(self._with_text(probe), Line(), min(timeout, _FIRST_CONTACT_SECONDS))
         try:
-            choice, _ = self._post(self._with_ids(probe), Line(), patience)
-            self._takes_ids = choice.get("token_ids") is not None
-        except _Refused:
-            self._post(self._with_text(probe), Line(), patience)
-            self._takes_ids = False
-        if not self._takes_ids:
+            choice, _ = self._post(self._with_ids(probe), Line(), _LONGEST_PAUSE / 2)
+        except UserError:  # Servers have many ways to refuse what they do not know.
+            choice = {}
+        self._takes_ids = bool(choice)
+        if choice.get("token_ids") is None:
             tell("The server gives no token ids, so its text is tokenised again here.")
 
     def serve(self, line: Line) -> None:
@@ -132,7 +128,7 @@ class Endpoint:
                 with error:
                     cause = f"HTTP {error.code}: {error.read(300).decode(errors='replace')}"
                 if error.code < 500 and error.code not in _WORTH_RETRYING:
-                    raise _Refused(
+                    raise UserError(
                         f"{self._url} refused a request for the model {self._model!r} ({cause}); "
                         "--endpoint-model names the model, and $OPENAI_API_KEY holds the key"
                     ) from None
