@@ -18,8 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test lint test-matrix canary
 
 demo: $(READY)
-	$(BIN)/dflash-train train --preset smollm2 --output $(RUN)
-	$(BIN)/dflash-train eval --run $(RUN)
+	PYTHON=$(BIN)/python examples/demo.sh $(RUN)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)

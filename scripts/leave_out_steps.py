@@ -25,7 +25,10 @@ def is_skipped(test: object) -> bool:
 
 
 def verdict(step: str) -> tuple[str, str]:
-    cures = [cure for test, cure in all_cures() if step in cure.steps and cure.where and not is_skipped(test)]
+    claims = [(test, cure) for test, cure in all_cures(torch.cuda.is_available()) if step in cure.steps]
+    if not claims and any(step in cure.steps for _, cure in all_cures()):
+        return "no GPU", "its test needs one"
+    cures = [cure for test, cure in claims if cure.where and not is_skipped(test)]
     complaint = ""
     for cure in cures:
         try:
@@ -43,7 +46,9 @@ def main() -> int:
         outcome, detail = verdict(step)
         verdicts.append(outcome)
         print(f"{outcome:8}{step:50}{detail}", flush=True)
-    counts = ", ".join(f"{verdicts.count(outcome)} {outcome}" for outcome in ("caught", "no race", "MISSED"))
+    counts = ", ".join(
+        f"{verdicts.count(outcome)} {outcome}" for outcome in ("caught", "no race", "no GPU", "MISSED")
+    )
     print(f"torch {torch.__version__}: of {len(verdicts)} steps, {counts}")
     return int("MISSED" in verdicts)
 

@@ -20,8 +20,8 @@ from step import Drafting, rehearse, update
 
 import torch_threadsafe
 from dflash_train.config import TargetConfig
+from dflash_train.data.schedule import Schedule, deal
 from dflash_train.devices import compute_dtype
-from dflash_train.schedule import Schedule, deal
 from dflash_train.target.loading import load_target
 from dflash_train.target.tapping import TappedTarget, truncate
 
@@ -47,7 +47,7 @@ def link_bytes_per_second():
 
 
 def project(job, target_seconds, drafter_seconds, update_seconds, exchange_seconds):
-    """The seconds a step for each number of target GPUs, with rows dealt as the trainer deals them."""
+    """The seconds a step for each number of target GPUs, with the rows that were timed shared out whole."""
     seconds = {}
     for targets in range(1, GPUS):
         drafters = GPUS - targets

@@ -139,10 +139,10 @@ def each_cured_by(steps, symptom, **options):
     return decorate
 
 
-def all_cures():
-    """Every claim of the tests that run without a GPU, each with its test."""
+def all_cures(with_gpu=True):
+    """Every claim that a test makes, each with its test."""
     modules = [m.name for m in pkgutil.iter_modules([os.path.dirname(__file__)])]
-    names = [name for name in modules if name.startswith("test_") and "gpu" not in name]
+    names = [name for name in modules if name.startswith("test_") and (with_gpu or "gpu" not in name)]
     tests = [t for name in names for t in vars(importlib.import_module(f"{__package__}.{name}")).values()]
     return [
         (test, cure) for test in tests if type(test) is FunctionType for cure in getattr(test, "cures", ())

@@ -105,6 +105,31 @@ def test_thread_that_imported_the_trees_can_end():
     assert sys.getrefcount(held[0]) == sys.getrefcount(control[0]), "it lost a reference"
 
 
+@cured_by("cudagraph_trees.warm_up_again", "recorded cold", installed=False)
+def test_a_thread_records_only_what_has_run_on_it():
+    from torch._inductor import cudagraph_trees as trees
+
+    def record_function(self, new_inputs, function_id):
+        steps.append("record")
+
+    steps, trees.CUDAGraphTreeManager.record_function = [], record_function
+    torch_threadsafe.install()
+    torch.random.fork_rng = lambda devices: contextlib.nullcontext()
+    tree = object.__new__(trees.CUDAGraphTreeManager)
+    tree.ids_to_funcs = {
+        name: SimpleNamespace(mutated_input_idxs=mutated, model=lambda inputs: steps.append("rehearse"))
+        for name, mutated in (("pure", []), ("mutating", [0]))
+    }
+    tree.id_to_mode, tree.device_index = dict.fromkeys(tree.ids_to_funcs, trees.CompilationMode.INFERENCE), 0
+    tree.run_eager, tree._threadsafe_warmed_elsewhere = (
+        lambda *_: steps.append("warm up"),
+        {"pure", "mutating"},
+    )
+    for function in ("pure", "pure", "mutating", "mutating"):
+        tree.record_function([X], function)
+    assert steps == ["rehearse", "record", "record", "warm up", "record"], "it was recorded cold"
+
+
 @isolated()
 def test_graphs_go_with_their_function():
     gc.disable()

@@ -72,7 +72,7 @@ def test_replicas_train_through_replayed_graphs():
     assert torch_threadsafe.stats()["cudagraph_fallbacks"] == 0
 
 
-@on_gpu
+@cured_by("cudagraph_trees.empty_cache", "AssertionError", fresh=True)
 def test_ended_threads_give_their_graph_memory_back():
     compiled = torch.compile(mlp(1024).requires_grad_(False), mode="reduce-overhead")
     x = torch.randn(8192, 1024, device="cuda")
@@ -233,7 +233,7 @@ def test_a_thread_for_each_request_replays_the_graphs_of_the_threads_before_it()
         torch.testing.assert_close(got, model(x), atol=1e-2, rtol=1e-2)
 
 
-@cured_by("cuda_capture.pause_others", "captur", fresh=True)
+@cured_by("cuda_capture.pause_others cudagraph_streams.default_capture_stream", "captur", fresh=True)
 def test_a_capture_as_the_manual_writes_it_survives_other_threads_eager_work():
     gate, graph, x = Gate(), torch.cuda.CUDAGraph(), torch.ones(64, device="cuda")
 

@@ -21,7 +21,7 @@ def test_eight_seeded_trials_in_a_pool():
     assert_eight_trials_end_as_they_do_alone("cuda")
 
 
-@on_gpu
+@cured_by("cuda_capture.replays", "AssertionError|RuntimeError", fresh=True)
 def test_a_seeded_thread_draws_what_it_draws_alone_eagerly_compiled_and_replayed():
     x, barrier = torch.ones(4, 2, 64, 16, device="cuda"), threading.Barrier(3)
 
