@@ -95,6 +95,7 @@ def test_a_run_of_conversations_resumes_with_the_samples_that_it_began_with(
     flags = ["--target", target, "--data", data, "--skip-bad-records", *ONE_AND_ONE]
     with monkeypatch.context() as then:
         then.setattr("dflash_train.data.template.today", lambda: DAY)
+        then.setattr("dflash_train.data.template.check_arguments", lambda *_: None)
         assert train(run.path, *flags, "--set", "data.rules=1", "--template-arg", "unread=1", steps=1) == 0
     settings = json.loads(run.settings.read_bytes())["settings"]
     for key in ("rules", "date", "question_column", "answer_column"):
@@ -107,10 +108,9 @@ def test_a_run_of_conversations_resumes_with_the_samples_that_it_began_with(
         shutil.rmtree(os.environ["DFLASH_TRAIN_CACHE"])
 
     moved = target.rename(tmp_path / "moved")
-    assert (
-        cli.main(["train", "--resume", "--output", str(run.path), "--max-steps", "2", "--target", str(moved)])
-        == 0
-    )
+    resume = ["train", "--resume", "--output", str(run.path), "--max-steps", "2", "--target", str(moved)]
+    assert cli.main([*resume, "--template-arg", "unread_too=1"]) == 1
+    assert cli.main(resume) == 0
     assert run.read_config().data.date == (DAY if cache == "gone" else None)
     assert load_corpus(run.read_config(), make_tokenizer(TEMPLATE), VOCAB_SIZE).fingerprint == SAMPLES_DIGEST
 

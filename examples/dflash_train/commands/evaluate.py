@@ -183,7 +183,10 @@ def _prompts(
         raise UserError("a drafter folder has no held-out samples; give prompts with --data FILE")
     else:
         config = subject.run
-        if args.template_arg:
+        if arguments != subject.template_args:
+            options.tell(
+                ["In another mode the samples may split differently, so some may have been trained on."]
+            )
             config = dataclasses.replace(
                 config, data=dataclasses.replace(config.data, template_args=arguments)
             )

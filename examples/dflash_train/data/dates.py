@@ -31,7 +31,7 @@ def recover_date(
     others = [
         day - datetime.timedelta(days=back)
         for back in range(-1, _DAYS_BACK)
-        for day in (*likely[:1], datetime.date.today())
+        for day in (*likely, datetime.date.today())
     ]
     tell("The chat template shows the date; looking for the day on which this run began.")
     deadline = time.monotonic() + _SEARCH_SECONDS

@@ -62,10 +62,13 @@ def check(
     if warning := serving_warning(target):
         display.tell(warning)
     resumed = _checkpoint_to_resume(folder, display) if resume else None
-    if not resumed and run.data.rules > 1:
-        template.check_arguments(tokenizer, run.data.template_args or {})
-        if run.data.date is None and template.reads_date(tokenizer):
-            run = replace(run, data=replace(run.data, date=template.today()))
+    # A run keeps the arguments that it began with, since release 0.1 did not check them.
+    begun = folder.read_config().data.template_args if resume and folder.settings.exists() else None
+    template.check_arguments(
+        tokenizer, [name for name in run.data.template_args or () if name not in (begun or ())]
+    )
+    if not resumed and run.data.rules > 1 and run.data.date is None and template.reads_date(tokenizer):
+        run = replace(run, data=replace(run.data, date=template.today()))
     init_from = None
     if resumed:
         drafter = resumed.drafter
