@@ -2,8 +2,9 @@
 
     python benchmarks/data/regenerate.py prompts.jsonl --target T --baseline OTHER/examples
 
-This checkout answers every prompt, with its defaults. The other answers one full batch at each size, which is
-its steady state. Loading is timed apart from generating, and both sides' tokens are counted from their text.
+This checkout answers every prompt, with its defaults. The other answers one full batch at each size, twice,
+since cuDNN's attention plans for each new length. Loading is timed apart from generating, and both sides'
+tokens are counted from their text.
 Exits 1 if generating is less than three times as fast.
 """
 
@@ -38,9 +39,10 @@ def measure(args, work):
     Regeneration.run = timed
     tokenizer, prompts = AutoTokenizer.from_pretrained(args.target), args.prompts.read_bytes().splitlines()
     # The first job is not reported. It loads the kernels that the baseline would otherwise load on the clock.
-    jobs = [(8, 4), *[(size, args.max_new_tokens) for size in args.sizes]]
+    jobs = [(8, 4), *[(size, args.max_new_tokens) for size in args.sizes for _ in range(2)]]
     for size, limit in [(None, args.max_new_tokens)] if args.side == "ours" else jobs:
         source, output = work / "prompts.jsonl", work / f"{size}-{limit}.jsonl"
+        output.unlink(missing_ok=True)
         source.write_bytes(b"\n".join(islice(cycle(prompts), size or len(prompts))))
         command = [
             "regenerate",
