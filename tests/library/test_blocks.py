@@ -90,9 +90,28 @@ def test_default_device_is_still_guarded():
     assert compiled(X).device.type == "cpu"
 
 
-@cured_by("stance", "wrong values")
+@cured_by("stance.blocks", "wrong values")
 def test_stance_block_beside_call():
     races.stance_block_beside_call()
+
+
+@cured_by("stance.skipped_guards", "wrong values")
+def test_call_in_progress_keeps_its_guards_when_another_thread_begins_an_unchecked_one():
+    def scale(x, mode):
+        x = x + 0
+        torch._dynamo.graph_break()
+        return x * 2 if mode[0] == "double" else x * 10
+
+    def unchecked():
+        with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+            return trusted(X)
+
+    gates = Gate(), Gate()
+    checked = torch.compile(scale, backend=Backend(running=gates[0]))
+    trusted = torch.compile(lambda x: x + 1, backend=Backend(running=gates[1]))
+    checked(X, ["double"]), trusted(X)
+    result, _ = race(lambda: checked(X, ["tenfold"]), gates[0], unchecked, gates[1])
+    assert torch.equal(result, X * 10), "it ran the wrong graph and returned wrong values"
 
 
 def runs_compiled():
