@@ -24,6 +24,7 @@ import torch
 PACKAGE = "torch_threadsafe"
 ROOT = Path(__file__).parents[1] / PACKAGE
 NAMESAKES = {"code", "cudagraphify_impl", "disable", "local", "serialize", "start"}  # in unrelated modules
+PUBLIC = {"get_default_dtype", "linspace"}  # torch's stable interface, which the library uses freely
 LIST_TARGETS = f"""
 import {PACKAGE} as library
 from {PACKAGE}._registry import STEPS
@@ -43,7 +44,7 @@ def names_of_our_own() -> set[str]:
     nodes = [node for tree in trees for node in ast.walk(tree)]
     names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     names |= {node.id for node in nodes if isinstance(node, ast.Name)}
-    return names | {name for kind in (dict, list, str, object) for name in dir(kind)} | NAMESAKES
+    return names | {name for kind in (dict, list, str, object) for name in dir(kind)} | NAMESAKES | PUBLIC
 
 
 class Rename(ast.NodeTransformer):
