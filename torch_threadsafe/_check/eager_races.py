@@ -1,5 +1,6 @@
 """Races outside the compiler, in the same form as those in `races`."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -87,7 +88,8 @@ def attention_beside_sdpa_kernel() -> None:
     """Attention beside an sdpa_kernel block."""
     gate, q, wide = Gate(), torch.ones(1, 1, 4, 8), torch.ones(1, 1, 4, 12)  # flash attention refuses these
     block = _inside(lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION), gate)
-    race(block, gate, lambda: torch.nn.functional.scaled_dot_product_attention(q, q, wide))
+    with warnings.catch_warnings(action="ignore"):  # torch gives its reasons before it raises
+        race(block, gate, lambda: torch.nn.functional.scaled_dot_product_attention(q, q, wide))
 
 
 def overlapping_backend_flags() -> None:
