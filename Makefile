@@ -30,7 +30,7 @@ lint: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[dflash,test,lint]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" "transformers[serving]" --editable ".[dflash,hub,test,lint]"
 	touch $@
 
 UV := $(VENVS)/uv/bin/uv
