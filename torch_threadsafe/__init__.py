@@ -1,4 +1,4 @@
-"""Makes PyTorch's compile stack safe to use from several threads.
+"""Makes PyTorch safe to use from several threads.
 
     import torch_threadsafe
     torch_threadsafe.install()

@@ -9,7 +9,6 @@ import os
 import random
 import sys
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -87,7 +86,6 @@ def main():
     faulthandler.dump_traceback_later(args.seconds + 120, exit=True)
     if not args.serial:
         torch_threadsafe.install()
-    warnings.filterwarnings("ignore", "Other threads ran during torch.export")
     torch.set_num_threads(1)
     torch._dynamo.config.fail_on_recompile_limit_hit = True  # never eager in silence
     torch._dynamo.config.recompile_limit = 32

@@ -1,9 +1,10 @@
 """What install() costs, beside stock torch and beside one lock round every call. Needs no GPU.
 
-Arguments choose the parts: warm, serving, cold, install. Default: all.
+Arguments choose the parts: warm, serving, cold, scaling, install. Default: all.
 """
 
 import logging
+import os
 import statistics
 import subprocess
 import sys
@@ -119,6 +120,23 @@ def cold_start(x):
     report("cold start", compare(seconds, variants, 15), "s")
 
 
+def scaling(x):
+    """Only a Python without the GIL can gain anything here."""
+    served = tiny(backend="eager")
+    served(x)
+
+    def gain(threads):
+        rates = []
+        for count in (1, threads):
+            start = time.perf_counter()
+            on_threads(lambda _: [served(own) for own in [x.clone()] * 3000], count)
+            rates.append(count / (time.perf_counter() - start))
+        return rates[1] / rates[0]
+
+    variants = {"stock": (False, os.cpu_count()), "installed": (True, os.cpu_count())}
+    report(f"warm calls on {os.cpu_count()} threads", compare(gain, variants, 15), "times one thread's")
+
+
 def install_time(x):
     """Each run is a new interpreter. The best of them leaves out what other processes cost."""
     for first in ("torch", "torch._dynamo"):
@@ -146,6 +164,7 @@ if __name__ == "__main__":
         "warm": warm_calls,
         "serving": serving_during_compile,
         "cold": cold_start,
+        "scaling": scaling,
         "install": install_time,
     }
     for name in sys.argv[1:] or parts:

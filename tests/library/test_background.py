@@ -6,6 +6,8 @@ import sys
 import threading
 import time
 import warnings
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,8 +24,9 @@ from torch_threadsafe._check.harness import TIMEOUT
 from torch_threadsafe._check.races import Backend
 from torch_threadsafe._patches.background.misses import MOST_CHANGES
 from torch_threadsafe._patches.background.worker import MOST_PENDING
+from torch_threadsafe._patches.dynamo.contexts import context_of
 
-from .support import cured_by, isolated
+from .support import cured_by, isolated, needs_transformers
 
 X = torch.arange(1.0, 5.0)
 SCALE = 2
@@ -231,6 +234,20 @@ def test_an_argument_that_the_code_also_reaches_in_another_way_is_not_copied():
 
 
 @isolated()
+def test_a_finished_compile_is_dropped_once_an_object_that_it_knows_by_id_has_died():
+    """Another object could get that id, and pass its guard."""
+    holder = SimpleNamespace(kind=type("First", (), {"factor": 2}))
+    compiled = compile_in_background(lambda x: x * holder.kind.factor, backend="eager")
+    compiled(X)
+    assert wait_for_compiles(TIMEOUT)
+    (codes,) = context_of(compiled).callback._threadsafe_background._codes.values()
+    ((finished,),) = (code.ready.values() for code in codes.values())
+    assert finished.is_current()
+    assert not finished._replace(identified=[*finished.identified, weakref.ref(Backend())]).is_current()
+    assert holder.kind in [ref() for ref in finished.identified]
+
+
+@isolated()
 def test_a_failed_compile_warns_once_and_that_variant_alone_stays_eager():
     def backend(graph, inputs):
         if inputs[0].dtype is torch.float64:
@@ -292,6 +309,7 @@ def test_it_installs_by_itself_but_respects_a_skip():
     assert warm(lambda: compiled(X)).shape == (2,)
 
 
+@needs_transformers
 @isolated()
 def test_a_transformers_model_warms_up_under_steady_calls():
     from transformers import LlamaConfig, LlamaForCausalLM

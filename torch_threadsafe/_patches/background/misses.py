@@ -10,7 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,26 +34,37 @@ MOST_CHANGES = 5
 """A variant whose values change under so many compiles counts as failed."""
 
 
+class _Compiled(NamedTuple):
+    result: Any
+    identified: list[weakref.ref[Any]]
+    """What its guards know by id. Dynamo drops an entry when one of these dies, but only from its cache."""
+
+    def is_current(self) -> bool:
+        output_codes = torch._dynamo.convert_frame.output_codes  # which reset() empties
+        return self.result.guarded_code.code in output_codes and all(
+            ref() is not None for ref in self.identified
+        )
+
+
 class _Code:
     """What has become of the compiles of one function or continuation. Only the worker adds to it."""
 
     def __init__(self) -> None:
-        self.ready: list[Any] = []  # results with guards; whoever removes one hands it to Dynamo
-        self.verdict: Any = None  # a result without any, such as "never compile this"
+        self.ready: dict[int, _Compiled] = {}  # by id; whoever removes one hands it to Dynamo
+        self.verdict: Any = None  # a result without guards, such as "never compile this"
         self.skipped: dict[Hashable, Any] = {}  # the same for one variant
         self.failed: set[Hashable] = set()
         self.changes: Counter[Hashable] = Counter()
         self.reported: set[str] = set()
 
     def take(self, frame: Any) -> Any:
-        for result in self.ready.copy():
-            guarded = result.guarded_code
-            # reset() empties the output codes.
-            is_current = guarded.code in torch._dynamo.convert_frame.output_codes
-            if not is_current or guarded.guard_manager.check(frame.f_locals):
-                self.ready[:] = [other for other in self.ready if other is not result]
-                if is_current:
-                    return result
+        for key, compiled in self.ready.copy().items():
+            if not compiled.is_current():
+                self.ready.pop(key, None)
+            elif compiled.result.guarded_code.guard_manager.check(frame.f_locals) and self.ready.pop(
+                key, None
+            ):
+                return compiled.result
         verdict, self.verdict = self.verdict, None
         return verdict
 
@@ -92,9 +103,9 @@ class Background:
         def job() -> None:
             try:
                 try:
-                    result = self._compile(kept, state, copied=True)
+                    compiled = self._compile(kept, state, copied=True)
                 except NeedsOriginals:
-                    result = self._compile(kept, state, copied=False)
+                    compiled = self._compile(kept, state, copied=False)
             except Changed as change:
                 code.changes[key] += 1
                 if code.changes[key] >= MOST_CHANGES:
@@ -102,11 +113,11 @@ class Background:
             except Exception as error:
                 _fail(code, key, kept, f"{type(error).__name__}: {error}")
             else:
-                _file(code, key, result)
+                _file(code, key, compiled)
 
         return job
 
-    def _compile(self, kept: KeptFrame, state: Any, *, copied: bool) -> Any:
+    def _compile(self, kept: KeptFrame, state: Any, *, copied: bool) -> _Compiled:
         def in_context() -> None:
             # Raising skips the context's check that something compiled has run.
             raise _Done(self._context.callback(kept.frame(copied=copied), None, state))
@@ -114,7 +125,7 @@ class Background:
         with (
             kept.settings(),
             compile_lock,
-            watching_reads(kept.copies if copied else {}),
+            watching_reads(kept.copies if copied else {}) as identified,
             # Or the first backward pass would compile, on the caller's thread.
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
             # Inductor's pools would take the program's cores, and be waited for at exit.
@@ -123,7 +134,8 @@ class Background:
             try:
                 self._context(_call_uncompiled)(in_context)
             except _Done as done:
-                return done.args[0]
+                result = done.args[0]
+        return _Compiled(result, identified)
 
 
 class _Done(BaseException):
@@ -135,7 +147,8 @@ def _call_uncompiled(function: Callable[[], None]) -> None:
     function()
 
 
-def _file(code: _Code, key: Hashable, result: Any) -> None:
+def _file(code: _Code, key: Hashable, compiled: _Compiled) -> None:
+    result = compiled.result
     code.changes.pop(key, None)
     if result.guarded_code is None:
         if result.apply_to_code:
@@ -143,8 +156,9 @@ def _file(code: _Code, key: Hashable, result: Any) -> None:
         else:
             code.skipped[key] = result
     elif not isinstance(result.guarded_code.guard_manager, Placeholder):  # else an earlier one covers it
-        code.ready.append(result)
-        del code.ready[: -torch._dynamo.config.recompile_limit]
+        code.ready[id(result)] = compiled
+        for oldest in list(code.ready)[: -torch._dynamo.config.recompile_limit]:
+            code.ready.pop(oldest, None)
 
 
 def _fail(code: _Code, key: Hashable, kept: KeptFrame, cause: str) -> None:

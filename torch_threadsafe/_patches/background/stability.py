@@ -6,9 +6,10 @@ program runs on in between. So each read is noted, and the compile is dropped un
 
 import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 from typing import Any
 
@@ -69,6 +70,7 @@ def _keys(mapping: dict[Any, Any]) -> list[object]:
 class _Reads:
     def __init__(self, copies: Mapping[int, Any]) -> None:
         self._originals, self._copies = set(copies), set(map(id, copies.values()))
+        self.by_identity: list[weakref.ref[Any]] = []
         self._first: dict[Any, tuple[Any, object]] = {}  # by source: the value, and its outline then
 
     def traced(self, source: Any, value: Any) -> None:
@@ -84,6 +86,8 @@ class _Reads:
     def identified(self, value: Any) -> None:
         if id(value) in self._copies:
             raise NeedsOriginals
+        with suppress(TypeError):  # Dynamo does not watch such an object either
+            self.by_identity.append(weakref.ref(value))
 
     def require_unchanged(self) -> None:
         for source, (value, _) in self._first.items():
@@ -96,8 +100,11 @@ class _Reads:
 
 
 @contextmanager
-def watching_reads(copies: Mapping[int, Any]) -> Iterator[None]:
-    """Make a compile in this block raise `Changed` or `NeedsOriginals` where its result would mislead."""
+def watching_reads(copies: Mapping[int, Any]) -> Iterator[list[weakref.ref[Any]]]:
+    """Make a compile in this block raise `Changed` or `NeedsOriginals` where its result would mislead.
+
+    Yields a list that gets the objects which its guards know by identity.
+    """
     builder, guards = torch._dynamo.variables.builder.VariableBuilder, torch._dynamo.guards
     wrap, get = builder.__call__, guards.GuardBuilder.get
     build, identify = guards.CheckFunctionManager.__init__, guards.CheckFunctionManager.id_ref
@@ -126,7 +133,7 @@ def watching_reads(copies: Mapping[int, Any]) -> Iterator[None]:
         swaps.enter_context(swapped(guards.CheckFunctionManager, "id_ref", identify_and_note))
         swaps.enter_context(swapped(guards.CheckFunctionManager, "__init__", build_and_compare))
         try:
-            yield
+            yield reads.by_identity
         except Exception as error:
             reads.require_unchanged()  # The error may come of a change,
             if "Guard failed on the same frame" in str(error):  # as this one does.
