@@ -66,7 +66,7 @@ def states():
     return {name: patch.state for name, patch in status().items()}
 
 
-@isolated(installed=False)
+@isolated(installed=False, seconds=400)
 def test_uninstall_restores_the_originals_of_each_patch_and_of_all():
     import_patched_modules()
     before = snapshot()

@@ -140,8 +140,8 @@ def test_failing_patch_is_named_and_leaves_nothing_half_done():
 
 @isolated(installed=False)
 def test_source_that_changed_on_disk_is_not_used():
-    file = torch.nn.attention.__file__
-    lines = [line.replace("dict.fromkeys", "sorted") for line in linecache.getlines(file)]
+    file = torch.random.__file__
+    lines = [line.replace(".get_state()", ".got_state()") for line in linecache.getlines(file)]
     linecache.cache[file] = (0, None, lines, file)
     with pytest.warns(ThreadSafetyWarning, match="not what was imported"):
-        install(only="sdpa_kernel")
+        install(only="random_streams")
