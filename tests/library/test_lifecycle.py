@@ -38,7 +38,7 @@ def snapshot():
     """The identity of all that a patch could change, in the modules that patches touch."""
     names = {name for patch in PATCHES.values() for step in patch.all_steps() for name in step.touches}
     names |= {"builtins", "math", "random", "importlib._bootstrap", "torch._C", "torch._C._dynamo.eval_frame"}
-    found = {}
+    found = {f"CUDA's queued call {n}": call for n, call in enumerate(torch.cuda._queued_calls)}
 
     def note(path, value):
         found[path] = value
