@@ -57,6 +57,9 @@ class _InheritedAllocator:
         if (allocator := variable.get(None)) is not None:
             this_work().values[self] = allocator
 
+    def __deepcopy__(self, memo: object) -> "_InheritedAllocator":
+        return self
+
     def get(self, *default: Any) -> Any:
         if (allocator := self._variable.get(None)) is not None:
             return allocator
