@@ -288,7 +288,7 @@ def test_synchronise_waits_for_a_capture():
     torch.cuda.current_stream = lambda: torch.cuda
 
     class Recorder:
-        def capture_begin(self):
+        def capture_begin(self, *pool_and_mode):
             events.append("begin")
 
         def capture_end(self):

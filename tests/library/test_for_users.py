@@ -7,11 +7,13 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torch_threadsafe
@@ -23,11 +25,17 @@ from .support import cured_by, isolated
 X = torch.ones(64)
 
 
+def slowly(value):
+    """Lets the other threads in, as real work between two steps would."""
+    time.sleep(0.002)
+    return value
+
+
 @cured_by("random_streams.cpu", "another value")
 def test_hammer_catches_seeded_draws():
     def sample(seed):
         torch.manual_seed(seed)
-        return [torch.rand(2) for _ in range(20)]
+        return [slowly(torch.rand(2)) for _ in range(3)]
 
     hammer(sample, [(1,), (2,)])
 
@@ -35,9 +43,7 @@ def test_hammer_catches_seeded_draws():
 @cured_by("random_streams.fork_rng", "wrong gradient")
 def test_hammer_catches_checkpointed_dropout():
     def step(x):
-        y = checkpoint(
-            lambda x: torch.dropout(torch.dropout(x, 0.5, True), 0.5, True), x, use_reentrant=False
-        )
+        y = checkpoint(lambda x: F.dropout(slowly(F.dropout(x))), x, use_reentrant=False)
         assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y), "a wrong gradient"
 
     hammer(step, [(X.clone().requires_grad_(),)])
@@ -45,7 +51,11 @@ def test_hammer_catches_checkpointed_dropout():
 
 @cured_by("fx_patches tracing", "raised|another value")
 def test_hammer_catches_traces_beside_eager_calls():
-    model = torch.nn.Sequential(*[torch.nn.Linear(64, 64) for _ in range(6)]).requires_grad_(False)
+    class Slow(torch.nn.Module):
+        def forward(self, x):
+            return slowly(x)
+
+    model = torch.nn.Sequential(Slow(), torch.nn.Linear(64, 64), Slow(), torch.nn.Linear(64, 64))
     hammer(
         lambda trace: (torch.fx.symbolic_trace(model) if trace else model)(X), [(True,), (False,)], rounds=5
     )
@@ -56,10 +66,11 @@ def test_hammer_catches_a_race_in_the_users_code_and_shows_the_input_and_stacks(
     class Scaler:
         def __call__(self, x, factor):
             self.factor = factor
-            x = x.sin()
-            if next(calls) < 2:
-                both_inside.wait(TIMEOUT)
-            return {"scaled": x * self.factor}
+            meet = both_inside.wait if next(calls) < 2 else float
+            meet(TIMEOUT)
+            scaled = x * self.factor
+            meet(TIMEOUT)
+            return {"scaled": scaled}
 
     both_inside, calls = threading.Barrier(2), itertools.count()
     with pytest.raises(AssertionError, match=r"(?s)input \d, \(tensor.*result\['scaled'\].*Thread hammer-"):
