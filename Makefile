@@ -28,9 +28,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(READY): pyproject.toml
+$(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)" "transformers[serving]" --editable ".[dflash,hub,test,lint]"
+	$(BIN)/pip install --quiet --no-compile --no-deps dflash==0.1.0  # the authors' model, to test ours against
 	touch $@
 
 UV := $(VENVS)/uv/bin/uv

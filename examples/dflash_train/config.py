@@ -85,6 +85,12 @@ class DataConfig:
 class ShapeConfig:
     """The drafter to build. Sizes that are left out follow from the target."""
 
+    #: "dflash2" adds convolutions and a selector, also to a DFlash drafter that is given as `init_from`.
+    architecture: Literal["dflash", "dflash2"] = "dflash"
+    conv_kernel_size: Count = 2
+    conv_group_size: Count = 16
+    selector_rank: Count = 256
+    selector_top_k: TwoOrMore = 16
     layers: Count = 5
     block_size: TwoOrMore = 16
     intermediate_size: Count | None = None
@@ -99,7 +105,7 @@ class ShapeConfig:
     mask_token_id: NonNegativeInt | None = None
     #: What the final norm's weights start as. Below 1, it tames the first logits of a head with long rows.
     initial_output_scale: PositiveFloat = 1.0
-    #: A drafter folder to fine-tune. Its own shape then replaces every setting above.
+    #: A drafter folder to fine-tune. Its own shape then replaces the settings from `layers` on.
     init_from: str | None = None
 
 
@@ -124,6 +130,14 @@ class TrainConfig:
     clip_norm: PositiveFloat = 1.0
     #: Slot k weighs exp(-(k - 1) / gamma). The default follows the block size: 7 for 16, 4 for 8.
     gamma: PositiveFloat | None = None
+    #: "dpace" weighs a slot by what it adds to the expected acceptance length, and not by `gamma`.
+    slot_weights: Literal["decay", "dpace"] = "decay"
+    #: The least chance of acceptance that D-PACE assumes for a slot.
+    dpace_alpha: Annotated[float, Field(gt=0, le=1)] = 0.5
+    #: The share of each slot's label that is the target's distribution, and not the data's token.
+    distillation: Annotated[float, Field(ge=0, le=1)] = 0.0
+    #: "muon" updates the matrices by Muon, at the same rate and decay, and the rest by AdamW.
+    optimiser: Literal["adamw", "muon"] = "adamw"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +148,8 @@ class RuntimeConfig:
     drafter_devices: tuple[str, ...] = ()
     #: "auto" is bfloat16 on a GPU and float32 on a CPU. Master weights and moments are always float32.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    #: Round the operands of the drafter's large matrix products to FP8.
+    fp8: bool = False
     #: "auto" is flex_attention on a GPU and a dense mask on a CPU.
     attention: Literal["auto", "flex", "dense"] = "auto"
     #: How flex_attention's block lists are made: straight from the anchors, or from the whole grid.
@@ -145,6 +161,8 @@ class RuntimeConfig:
     target_graphs: bool = True
     #: Compile the target's norms and MLPs on a GPU.
     target_compile: bool = True
+    #: Run the target once for a whole row, and not once for each of its documents.
+    target_packing: bool = False
     #: The most tokens and anchors in a packed row. At least `data.max_length` and `train.anchors`.
     row_tokens: TwoOrMore | None = None
     row_anchors: Count | None = None
@@ -317,6 +335,7 @@ _REQUIREMENTS = {
     "greater_than_equal": "at least {ge:g}",
     "greater_than": "above {gt:g}",
     "less_than": "below {lt:g}",
+    "less_than_equal": "at most {le:g}",
     "value_error": "a date such as 2026-01-31",
 }
 

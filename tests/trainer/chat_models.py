@@ -12,6 +12,7 @@ from transformers import (
 )
 
 from dflash_train.data import prepare
+from dflash_train.drafter.model import initial_weights
 
 VOCAB_SIZE = 272
 
@@ -129,3 +130,12 @@ def write(path, content):
 def load(folder, content, tokenizer=None, **settings):
     settings = {"max_length": 256, "vocab_size": VOCAB_SIZE, "cache_dir": folder / "cache", **settings}
     return prepare(write(folder / "data", content), tokenizer or make_tokenizer(), **settings)
+
+
+def random_weights(config):
+    """No tensor is as it starts, since the first values of DFlash 2's would hide any mistake in it."""
+    generator = torch.Generator().manual_seed(1)
+    return {
+        name: weight + 0.15 * torch.randn(weight.shape, generator=generator)
+        for name, weight in initial_weights(config, seed=0).items()
+    }

@@ -27,6 +27,12 @@ NO_EXTRAS = [
 ]
 # Uncompiled, the threads share nothing that needs the library, and the test's own process stays unpatched.
 EAGER = ["--compile-mode", "none", "--no-threadsafe"]
+DFLASH2 = ["--set", "drafter.architecture=dflash2", "--set", "drafter.selector_rank=16"]
+EVERY_UPGRADE = [
+    *DFLASH2,
+    *("--set", "train.slot_weights=dpace", "--set", "train.optimiser=muon"),
+    *("--set", "train.distillation=0.5", "--set", "runtime.target_packing=true"),
+]
 
 
 def tiny(output, *flags, steps=6):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.trainer.runs import ONE_AND_ONE, assert_same_run, finished, losses, tiny, train
+from tests.trainer.runs import EVERY_UPGRADE, ONE_AND_ONE, assert_same_run, finished, losses, tiny, train
 
 FLEX_ON_CPU = Path(__file__).with_name("flex_on_cpu.py")
 COUNT_REPLAYS = Path(__file__).with_name("count_replays.py")
@@ -16,6 +16,7 @@ STEPS = 8
 RAGGED = ["--set", "train.anchors=64", "--set", "runtime.row_anchors=96"]
 # The context, the layer, the final norm, a chunk of the loss, and the update (the smallest tensors apart).
 GRAPHS = 6
+UPGRADED_GRAPHS = 9
 
 
 def printed(output, key):
@@ -37,6 +38,25 @@ def test_the_flex_path_compiles_each_part_once_and_gives_the_oracles_losses(orac
     used = printed(output, "mask_shapes")
     assert used["mask_shapes"] >= 3
     assert used["graphs"] == GRAPHS
+
+
+def test_every_upgrade_compiles_once_on_the_flex_path_and_gives_its_uncompiled_losses(tmp_path):
+    assert train(tmp_path / "oracle", *ONE_AND_ONE, *RAGGED, *EVERY_UPGRADE, steps=STEPS) == 0
+    status, output = finished(FLEX_ON_CPU, *tiny(tmp_path / "run", *RAGGED, *EVERY_UPGRADE, steps=STEPS))
+    assert status == 0, output
+    assert_same_run(tmp_path / "run", tmp_path / "oracle")
+    assert printed(output, "mask_shapes")["graphs"] == UPGRADED_GRAPHS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_every_upgrade_gives_its_cpu_losses_on_a_gpu(mode, tmp_path):
+    assert train(tmp_path / "oracle", *ONE_AND_ONE, *RAGGED, *EVERY_UPGRADE, steps=STEPS) == 0
+    devices = ["--target-devices", "cuda,cuda,cuda,cuda,cuda", "--drafter-devices", "cuda,cuda,cuda"]
+    flags = [*RAGGED, *EVERY_UPGRADE, *devices, "--compile-mode", mode, "--set", "runtime.dtype=float32"]
+    status, output = finished("-m", "dflash_train", *tiny(tmp_path / "run", *flags, steps=STEPS))
+    assert status == 0, output
+    assert_same_run(tmp_path / "run", tmp_path / "oracle", tolerance=1e-3)
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="shows the races of torch 2.11")

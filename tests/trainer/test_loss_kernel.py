@@ -19,6 +19,10 @@ def assert_matches_plain(device, dtype):
         labels = torch.tensor([0, 7, vocabulary - 1, int((head @ hidden[3]).argmax()), 3], device=device)
         arguments = hidden, head, labels, torch.tensor([1, 0.5, 0.25, 1, 0], device=device)
         torch.testing.assert_close(loss_kernel.score_chunk(*arguments), objective.score_chunk(*arguments))
+        hidden[1] = hidden[0]
+        _, candidates, _ = loss_kernel.score_chunk(*arguments, 4)
+        logits = hidden @ head.T
+        assert torch.equal(logits.gather(1, candidates), logits.topk(4).values)
 
 
 def test_in_the_interpreter(monkeypatch):

@@ -25,9 +25,9 @@ def rows(draw, longest, padding):
 
 
 @settings(max_examples=40)
-@given(rows(30, Padding(tokens=8, blocks=4)), windows)
-def test_dense_mask_is_the_definition(row, window):
-    mask, size = masks.dense_mask(row, window, CPU), row.block_size
+@given(rows(30, Padding(tokens=8, blocks=4)), windows, st.booleans())
+def test_dense_mask_is_the_definition(row, window, two_way):
+    mask, size = masks.dense_mask(row, window, CPU, two_way), row.block_size
     block = start = 0
     for document in row.documents:
         for anchor in document.anchors:
@@ -35,7 +35,11 @@ def test_dense_mask_is_the_definition(row, window):
                 context = [
                     start + j for j in range(anchor) if window is None or j >= anchor + slot - (window - 1)
                 ]
-                own = [row.tokens + block * size + k for k in range(size) if window is None or k <= slot]
+                own = [
+                    row.tokens + block * size + k
+                    for k in range(size)
+                    if window is None or two_way or k <= slot
+                ]
                 assert mask[block * size + slot].nonzero().flatten().tolist() == context + own
             block += 1
         start += len(document.input_ids)

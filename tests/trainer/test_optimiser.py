@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from dflash_train.devices.processes import World
+from dflash_train.drafter.model import to_published
 from dflash_train.optimiser import STATE_KINDS, ShardedAdamW, learning_rate
 from tests.trainer.runs import tiny_config
 
@@ -39,6 +40,46 @@ def test_equals_clipping_and_torchs_adamw(names):
         torch.testing.assert_close(copy, weights, check_device=False)
 
 
+@pytest.mark.parametrize("names", LAYOUTS)
+def test_muon_equals_torchs_on_each_published_matrix_and_leaves_the_rest_to_adamw(names):
+    generator, devices = torch.Generator().manual_seed(0), [torch.device(name) for name in names]
+    shapes = {"0.kv_proj": (16, 24), "1.kv_proj": (16, 24), "0.q_proj": (16, 24), "0.o_proj": (24, 16)}
+    shapes |= {"norm": (24,), "0.base_kernel": (2, 2, 8), "successor_codebook": (40, 8)}
+    start = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    run = tiny_config("train.optimiser=muon", "train.weight_decay=0.1", "train.clip_norm=1e9")
+    optimiser = ShardedAdamW(run, start, devices, torch.float32, World())
+    weights = {name: weight.clone() for name, weight in to_published(start).items()}
+    matrices, rest = (
+        [w for name, w in weights.items() if ("proj" in name) == side] for side in (True, False)
+    )
+    theirs = [
+        torch.optim.Muon(matrices, lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, lr=0.01, weight_decay=0.1),
+    ]
+    for _ in range(3):
+        parts = [{n: torch.randn(shape, generator=generator) for n, shape in shapes.items()} for _ in devices]
+        update(optimiser, devices, parts)
+        for name, gradient in to_published({n: sum(part[n] for part in parts) / 4 for n in shapes}).items():
+            weights[name].grad = gradient
+        for each in theirs:
+            each.step()
+    for copy in optimiser.weights.values():
+        for name, ours in to_published(copy).items():
+            change = weights[name] - to_published(start)[name]
+            assert (ours.cpu() - weights[name]).norm() < 0.03 * change.norm(), name  # torch's is in bfloat16.
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_the_bfloat16_weights_follow_their_masters(kind):
+    generator, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
+    start = random_tensors(generator, 0.01)
+    optimiser = ShardedAdamW(tiny_config(f"train.optimiser={kind}"), start, [cpu], torch.bfloat16, World())
+    update(optimiser, [cpu], [{name: g.bfloat16() for name, g in random_tensors(generator).items()}])
+    for name, master in optimiser.state("weights").items():
+        assert torch.equal(optimiser.weights[cpu][name], master.bfloat16())
+        assert not torch.equal(master, start[name])
+
+
 def test_updates_below_bfloat16s_precision_add_up_in_the_master():
     cpu = torch.device("cpu")
     optimiser = ShardedAdamW(tiny_config(), {"w": torch.full((4,), 64.0)}, [cpu], torch.bfloat16, World())
@@ -48,9 +89,12 @@ def test_updates_below_bfloat16s_precision_add_up_in_the_master():
 
 
 @pytest.mark.parametrize(("gradient", "loss"), [(torch.nan, 1.0), (torch.inf, 1.0), (1.0, torch.nan)])
-def test_a_non_finite_step_changes_nothing(gradient, loss):
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_a_non_finite_step_changes_nothing(kind, gradient, loss):
     generator, devices = torch.Generator().manual_seed(0), [torch.device("cpu")]
-    optimiser = ShardedAdamW(tiny_config(), random_tensors(generator), devices, torch.float32, World())
+    optimiser = ShardedAdamW(
+        tiny_config(f"train.optimiser={kind}"), random_tensors(generator), devices, torch.float32, World()
+    )
     update(optimiser, devices, [random_tensors(generator)])
     before = [
         {name: tensor.clone() for name, tensor in optimiser.state(kind).items()} for kind in STATE_KINDS

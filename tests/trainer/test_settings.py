@@ -18,7 +18,7 @@ from dflash_train.drafter.config import DrafterConfig, default_taps
 from dflash_train.drafter.model import weight_shapes
 from dflash_train.errors import UserError
 from dflash_train.output.folder import RunFolder
-from tests.trainer.runs import EAGER, NO_EXTRAS, ONE_AND_ONE, train
+from tests.trainer.runs import DFLASH2, EAGER, NO_EXTRAS, ONE_AND_ONE, train
 from tests.trainer.test_drafter import REFERENCE
 
 
@@ -47,6 +47,12 @@ from tests.trainer.test_drafter import REFERENCE
         (["--drafter-devices", "cpu:200"], "'cpu:200' is not a device"),
         (["--set", "drafter.mask_token_id=128"], "drafter.mask_token_id"),
         (["--set", "drafter.key_value_heads=3"], "drafter.key_value_heads"),
+        (["--set", "train.dpace_alpha=0"], "train.dpace_alpha must be above 0"),
+        (["--set", "train.distillation=1.5"], "train.distillation must be at most 1"),
+        ([*DFLASH2, "--set", "drafter.conv_group_size=5"], "drafter.conv_group_size (5) must divide"),
+        ([*DFLASH2, "--set", "drafter.conv_kernel_size=9"], "conv_kernel_size (9) is above the block size"),
+        ([*DFLASH2, "--set", "drafter.selector_top_k=129"], "selector_top_k (129) is above the vocabulary"),
+        (["--set", "runtime.fp8=true", "--set", "drafter.intermediate_size=40"], "multiple of 16"),
         (["--max-steps", "0"], "train.max_steps"),
         (["--seed", "-1"], "train.seed"),
         (["--drafter-devices", "cpu,gpu"], "runtime.drafter_devices: 'gpu' is not a device"),
@@ -175,10 +181,13 @@ def test_a_field_that_would_make_it_another_model_is_refused(
     assert export.load_config(folder) == export.load_config(REFERENCE / "full")
 
 
-@pytest.mark.parametrize("value", [False, True])
-def test_one_causality_for_sliding_and_full_layers_is_refused(value, tmp_path):
+@pytest.mark.parametrize(
+    ("table", "name", "value"),
+    [(None, "is_causal", True), ("dflash_config", "causal", False), ("dflash_config", "is_causal", False)],
+)
+def test_a_causality_that_we_or_some_server_would_not_follow_is_refused(table, name, value, tmp_path):
     with pytest.raises(UserError, match="it must be left out"):
-        export.load_config(reference_with(tmp_path / "mixed", "sliding", None, "is_causal", value))
+        export.load_config(reference_with(tmp_path / "mixed", "sliding", table, name, value))
 
 
 def test_a_mask_embedding_of_its_own_is_refused(tmp_path):

@@ -13,7 +13,9 @@ from dflash_train import cli
 from dflash_train.config import TargetConfig
 from dflash_train.drafter.replica import Features
 from dflash_train.drafter.rows import Document, Padding, pack_row
+from dflash_train.errors import UserError
 from dflash_train.target.loading import decoder_layers, load_target, load_text_config
+from dflash_train.target.packing import Packer
 from dflash_train.target.tapping import TappedTarget, truncate
 from tests.trainer.runs import losses, tiny_config, train
 
@@ -43,14 +45,24 @@ FAMILIES = {
     "qwen3": {"model_type": "qwen3", **GROUPED},
     "qwen3.5": {"model_type": "qwen3_5", "text_config": HYBRID},
     "mistral-sliding": {"model_type": "mistral", **GROUPED, "sliding_window": 8},
+    "gemma3": {  # Sliding and full layers, and its own scale for attention.
+        "model_type": "gemma3_text",
+        **GROUPED,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+    },
     "gpt2": {"model_type": "gpt2", **SIZES, "bos_token_id": 0, "eos_token_id": 0},
 }
 TAPS = (3, 1)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_document_of_a_row_gets_the_states_it_would_get_alone(family, device):
+@pytest.mark.parametrize(
+    ("family", "packing"),
+    [(f, p) for f in FAMILIES for p in ("false", "true") if (f, p) != ("qwen3.5", "true")],
+)
+def test_each_document_of_a_row_gets_the_states_it_would_get_alone(family, packing, device):
+    run = tiny_config(f"runtime.target_packing={packing}")
     target, device = TargetConfig(random=FAMILIES[family]), torch.device(device)
     generator = np.random.default_rng(0)
     documents = [
@@ -58,7 +70,7 @@ def test_each_document_of_a_row_gets_the_states_it_would_get_alone(family, devic
     ]
     row = pack_row(documents, 4, 7.0, Padding(tokens=64))
     features = Features(torch.full((256, 64), torch.nan), torch.full((3, 32), torch.nan))
-    TappedTarget(truncate(load_target(target), TAPS), TAPS, device, tiny_config()).fill(row, features)
+    TappedTarget(truncate(load_target(target), TAPS), TAPS, device, run).fill(row, features)
 
     whole = load_target(target, device)
     expected = []
@@ -70,6 +82,43 @@ def test_each_document_of_a_row_gets_the_states_it_would_get_alone(family, devic
     expected.append(torch.zeros(row.tokens - 166, 64, device=device))
     torch.testing.assert_close(features.tapped[: row.tokens], torch.cat(expected).cpu(), atol=1e-4, rtol=1e-3)
     assert torch.equal(features.anchor_embeddings, whole.get_input_embeddings().weight.cpu()[row.anchor_ids])
+
+
+def packed(fields):
+    decoder = truncate(load_target(TargetConfig(random=fields)), TAPS)
+    return TappedTarget(decoder, TAPS, torch.device("cpu"), tiny_config("runtime.target_packing=true"))
+
+
+def test_a_packed_row_takes_one_pass():
+    documents = [Document(np.arange(n), np.ones(n, bool), np.array([2])) for n in (21, 40, 5)]
+    target, lengths = packed(FAMILIES["llama"]), []
+    target._decoder.layers[0].register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    target.fill(pack_row(documents, 4, 7.0, Padding()), Features(torch.zeros(66, 64), torch.zeros(3, 32)))
+    assert lengths == [66]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        (FAMILIES["qwen3.5"], "it has linear_attention layers"),
+        ({"model_type": "bloom", "vocab_size": 128, "n_layer": 6}, "its attention cannot be replaced"),
+        (
+            FAMILIES["llama"]
+            | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "rotary frequencies",
+        ),
+    ],
+)
+def test_a_target_that_cannot_be_packed_is_refused(fields, reason):
+    with pytest.raises(UserError, match=f"{reason}.*runtime.target_packing"):
+        packed(fields)
+
+
+def test_a_leak_between_packed_documents_stops_the_run_before_it_starts(monkeypatch):
+    mask = Packer._mask
+    monkeypatch.setattr(Packer, "_mask", lambda self, at, window: mask(self, torch.arange(len(at)), window))
+    with pytest.raises(UserError, match="other states than it gets alone"):
+        packed(FAMILIES["llama"])
 
 
 def test_layers_after_the_last_tap_are_neither_kept_nor_run():

@@ -53,6 +53,14 @@ def add_parser(subparsers: Any) -> None:
         ),
     )
     parser.add_argument(
+        "--temperature",
+        type=options.at_least(0, float),
+        default=0.0,
+        metavar="T",
+        help="sample, and verify drafts by rejection sampling (default: 0, which is greedy)",
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for --temperature")
+    parser.add_argument(
         "--untrained",
         action="store_true",
         help="as a baseline, use a drafter of this shape with fresh weights",
@@ -113,6 +121,8 @@ def run(args: argparse.Namespace) -> int:
                 lambda: update(advance=1),
                 cache=args.cache,
                 tell=lambda text: options.tell([text]),
+                temperature=args.temperature,
+                seed=args.seed,
             )
 
     setup = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
@@ -137,7 +147,8 @@ def _add_to_card(
     source = card.data_names(map(os.path.abspath, args.data)) if args.data else "the held-out samples"
     mode = f" with {card.code(json.dumps(arguments))}" if arguments != subject.template_args else ""
     mode += f" against {card.code(args.target)}" if args.target else ""
-    conditions = f"Greedy decoding of {result.prompts} prompts from {source}{mode}, "
+    way = f"Decoding at temperature {result.temperature:g}" if result.temperature else "Greedy decoding"
+    conditions = f"{way} of {result.prompts} prompts from {source}{mode}, "
     conditions += f"in {setup['dtype']} on {setup['device']}"
     figures = (
         f"acceptance length **{result.acceptance_length:.2f}** of {result.block_size} over {result.tokens:,} "
@@ -232,6 +243,8 @@ def _describe(result: "Evaluation", device: str, dtype: str, stale: bool = False
         "speed-up": speed,
         "matches greedy": matches,
     }
+    if result.temperature:
+        rows["matches greedy"] = f"not compared, at temperature {result.temperature:g}"
     if stale:
         rows["drafter"] = "stale: the run has gone on since it was exported"
     lines = [f"{name + ':':<24}{value}" for name, value in rows.items()]

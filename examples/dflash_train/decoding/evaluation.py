@@ -16,6 +16,7 @@ from dflash_train.data.records import Conversation, Text, convert_records
 from dflash_train.data.rules import DEFAULT_RULES, Rules
 from dflash_train.data.templating import ChatFormat
 from dflash_train.data.tokenizing import text_tokens
+from dflash_train.decoding.choosing import Sampler
 from dflash_train.decoding.differences import Difference, first_difference, is_greedy
 from dflash_train.decoding.speculative import decode_plainly, decode_speculatively
 from dflash_train.decoding.static import NotStatic, StaticSessions
@@ -54,7 +55,8 @@ class Evaluation:
     #: Entry k - 1 is the share of all rounds in which the first k drafted tokens were accepted.
     acceptance_by_position: list[float]
     speedup: float
-    matches_greedy: bool
+    #: None above temperature 0, where two answers differ by chance.
+    matches_greedy: bool | None
     mismatched_prompts: int
     block_size: int
     prompts: int
@@ -70,6 +72,7 @@ class Evaluation:
     #: One for each mismatched prompt, and how many of them are no near-tie.
     differences: list[Difference] = field(default_factory=list)
     faults: int = 0
+    temperature: float = 0.0
 
 
 def read_prompts(
@@ -121,10 +124,10 @@ def _first_prompt(conversation: Conversation, chat: ChatFormat, context: int) ->
 
 
 def _static_sessions(
-    target: Any, drafter: Drafter, prompts: Sequence[tuple[list[int], int]]
+    target: Any, drafter: Drafter, prompts: Sequence[tuple[list[int], int]], sampler: Sampler | None
 ) -> StaticSessions:
     """Both ways of decoding would share a fault of the static cache, so it is tried against no cache."""
-    static = StaticSessions(target, drafter, max(len(ids) + limit for ids, limit in prompts))
+    static = StaticSessions(target, drafter, max(len(ids) + limit for ids, limit in prompts), sampler)
     ids, limit = prompts[0]
     if not is_greedy(target, ids, decode_plainly(target, ids, min(limit, _TRIAL_TOKENS), (), static).tokens):
         raise NotStatic("it gives other tokens with a static cache than with none")
@@ -140,6 +143,8 @@ def evaluate(
     *,
     cache: CacheKind = "auto",
     tell: Callable[[str], None] = lambda text: None,
+    temperature: float = 0.0,
+    seed: int = 0,
 ) -> Evaluation:
     """Decodes each (prompt, most new tokens) with the drafter and without, in turn, and compares.
 
@@ -147,39 +152,46 @@ def evaluate(
     """
     block_size, on_gpu = drafter.config.block_size, target.device.type == "cuda"
     static, drafted, plain, differences = None, [], [], []
+    sampler = Sampler(temperature, seed, target.device) if temperature else None
     with sdpa_kernel(_ATTENTION_BACKENDS):
         if cache == "static" or (cache == "auto" and on_gpu):
             try:
-                static = _static_sessions(target, drafter, prompts)
+                static = _static_sessions(target, drafter, prompts, sampler)
             except NotStatic as error:
                 if cache == "static":
                     raise UserError(f"the target needs --cache growing: {error}") from error
                 tell(f"Decoding without CUDA graphs, as the target needs a growing cache: {error}.")
         # Untimed, so that neither side pays for loading kernels and growing the allocator.
         ids, limit = prompts[0]
-        decode_speculatively(target, drafter, ids, min(limit, block_size + 1), stops, static)
-        decode_plainly(target, ids, min(limit, 3), stops, static)
+        decode_speculatively(target, drafter, ids, min(limit, block_size + 1), stops, static, sampler)
+        decode_plainly(target, ids, min(limit, 3), stops, static, sampler)
 
         for index, (ids, limit) in enumerate(prompts):
-            drafted.append(decode_speculatively(target, drafter, ids, limit, stops, static))
-            plain.append(decode_plainly(target, ids, limit, stops, static))
-            if difference := first_difference(target, index, ids, plain[-1].tokens, drafted[-1].tokens):
+            drafted.append(decode_speculatively(target, drafter, ids, limit, stops, static, sampler))
+            plain.append(decode_plainly(target, ids, limit, stops, static, sampler))
+            if not sampler and (
+                difference := first_difference(target, index, ids, plain[-1].tokens, drafted[-1].tokens)
+            ):
                 differences.append(difference)
             on_prompt()
 
     rounds = [count for result in drafted for count in result.rounds]
-    if not rounds:
+    if not rounds or not any(result.rounds for result in plain):
         raise UserError("every answer ended with its first token, so nothing was drafted")
     speed, plain_speed = (
         sum(sum(result.rounds) for result in results) / sum(result.seconds for result in results)
         for results in (drafted, plain)
     )
-    mismatched = sum(ours.tokens != theirs.tokens for ours, theirs in zip(drafted, plain, strict=True))
+    mismatched = (
+        0
+        if sampler
+        else sum(ours.tokens != theirs.tokens for ours, theirs in zip(drafted, plain, strict=True))
+    )
     return Evaluation(
         acceptance_length=fmean(fmean(result.rounds) for result in drafted if result.rounds),
         acceptance_by_position=[fmean(count > slot for count in rounds) for slot in range(1, block_size)],
         speedup=speed / plain_speed,
-        matches_greedy=not mismatched,
+        matches_greedy=None if sampler else not mismatched,
         mismatched_prompts=mismatched,
         block_size=block_size,
         prompts=len(prompts),
@@ -192,4 +204,5 @@ def evaluate(
         cuda_graphs=static is not None and on_gpu,
         differences=differences,
         faults=sum(not difference.near_tie for difference in differences),
+        temperature=temperature,
     )

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash_train.decoding.choosing import Draft, Sampler, draft_from
 from dflash_train.drafter.model import Drafter
 from dflash_train.errors import UserError
 from dflash_train.target.loading import decoder_layers, frozen_tables
@@ -27,7 +28,7 @@ class TargetPass:
     def __call__(
         self, ids: Tensor, picks: int, cache: Any, **inputs: Any
     ) -> tuple[Tensor, list[Tensor], Any]:
-        """The choice after each of the last `picks` of `ids` [n], each tap's states [n, H], and the cache."""
+        """The logits after each of the last `picks` of `ids` [n], each tap's states [n, H], and the cache."""
         states: dict[Any, Tensor] = {}
 
         def record(layer: Any, inputs: Any, output: Any) -> None:
@@ -42,11 +43,14 @@ class TargetPass:
                 hook.remove()
         if (cache := getattr(output, self._cache_name, None)) is None:
             raise UserError(f"{type(self._model).__name__} keeps no key-value cache to decode with")
-        return output.logits[0, -picks:].argmax(-1), [states[layer] for layer in self._tapped_layers], cache
+        return output.logits[0, -picks:], [states[layer] for layer in self._tapped_layers], cache
 
 
 class TargetSession:
     """The target at work on one sequence: its cache, its tapped states, and taking tokens back."""
+
+    #: Those behind the choices of the last `feed`.
+    logits: Tensor
 
     def __init__(self, model: Any, taps: Sequence[int] = ()) -> None:
         self.replays = False
@@ -60,7 +64,8 @@ class TargetSession:
         if self.replays:
             self._saved = copy.deepcopy(self._cache)
         self._fed = tokens
-        return self._forward(tokens, picks)
+        self.logits, states = self._forward(tokens, picks)
+        return self.logits.argmax(-1).tolist(), states
 
     def allow_rollback(self, most: int) -> None:
         """From now on every `feed` has at most `most` tokens, and is followed by `keep`.
@@ -84,18 +89,23 @@ class TargetSession:
             self._cache = self._saved
             self._forward(self._fed[:count], 1)
 
-    def _forward(self, tokens: Sequence[int], picks: int) -> tuple[list[int], list[Tensor]]:
-        chosen, states, self._cache = self._pass(
+    def _forward(self, tokens: Sequence[int], picks: int) -> tuple[Tensor, list[Tensor]]:
+        logits, states, self._cache = self._pass(
             torch.tensor(tokens, device=self._device), picks, self._cache
         )
-        return chosen.tolist(), states
+        return logits, states
 
 
 class DrafterSession:
     """The drafter at work on one sequence. It keeps keys and values of the context, never of a block."""
 
-    def __init__(self, drafter: Drafter, target: Any, tapped: list[Tensor]) -> None:
-        self._drafter = drafter
+    #: What was last proposed.
+    draft: Draft
+
+    def __init__(
+        self, drafter: Drafter, target: Any, tapped: list[Tensor], sampler: Sampler | None = None
+    ) -> None:
+        self._drafter, self._sampler = drafter, sampler
         self._embedding, self._head = frozen_tables(target)
         self._context = drafter.project_context(torch.cat(tapped, dim=-1))
 
@@ -109,6 +119,9 @@ class DrafterSession:
     def propose(self, anchor: int) -> list[int]:
         """The B - 1 tokens that the drafter expects after `anchor`."""
         config = self._drafter.config
-        block = torch.tensor([anchor] + [config.mask_token_id] * (config.block_size - 1))
-        hidden = self._drafter.draft(F.embedding(block.to(self._head.device), self._embedding), self._context)
-        return F.linear(hidden[1:], self._head).argmax(-1).tolist()
+        block = torch.tensor(
+            [anchor] + [config.mask_token_id] * (config.block_size - 1), device=self._head.device
+        )
+        hidden = self._drafter.draft(F.embedding(block, self._embedding), self._context)
+        self.draft = draft_from(self._drafter, hidden, self._head, block[0], self._sampler)
+        return self.draft.tokens.tolist()

@@ -1,4 +1,4 @@
-"""Greedy decoding of one sequence, plainly and with a drafter.
+"""Decoding one sequence, plainly and with a drafter: greedily, unless there is a `sampler`.
 
 Between rounds the last token of the sequence is the anchor. The target has not seen it yet, so its cache and
 the drafter's context both hold exactly the positions before it.
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from dflash_train.decoding.choosing import Sampler
 from dflash_train.decoding.sessions import DrafterSession, TargetSession
 from dflash_train.decoding.static import StaticSessions
 from dflash_train.drafter.model import Drafter
@@ -31,13 +32,19 @@ def decode_plainly(
     limit: int,
     stops: Collection[int],
     static: StaticSessions | None = None,
+    sampler: Sampler | None = None,
 ) -> Decoded:
     """One token a pass, until a token in `stops` or `limit` new tokens."""
     session = static.plain.restart() if static else TargetSession(target)
-    tokens, _ = session.feed(prompt, picks=1)
+
+    def after(tokens: Sequence[int]) -> list[int]:
+        picks, _ = session.feed(tokens, picks=1)
+        return sampler.choose(session.logits).tolist() if sampler else picks
+
+    tokens = after(prompt)
     start = time.perf_counter()
     while len(tokens) < limit and tokens[-1] not in stops:
-        tokens += session.feed(tokens[-1:], picks=1)[0]
+        tokens += after(tokens[-1:])
     return Decoded(tokens, [1] * (len(tokens) - 1), time.perf_counter() - start)
 
 
@@ -49,17 +56,22 @@ def decode_speculatively(
     limit: int,
     stops: Collection[int],
     static: StaticSessions | None = None,
+    sampler: Sampler | None = None,
 ) -> Decoded:
-    """The tokens of `decode_plainly`, up to a block of them a pass."""
+    """The tokens of `decode_plainly`, or sampled ones with its distribution, up to a block a pass."""
     verifier = static.verifier.restart() if static else TargetSession(target, drafter.config.target_layer_ids)
     tokens, tapped = verifier.feed(prompt, picks=1)
+    if sampler:
+        tokens = sampler.choose(verifier.logits).tolist()
     verifier.allow_rollback(drafter.config.block_size)
     start = time.perf_counter()
-    proposer = static.proposer.restart(tapped) if static else DrafterSession(drafter, target, tapped)
+    proposer = static.proposer.restart(tapped) if static else DrafterSession(drafter, target, tapped, sampler)
     rounds = []
     while len(tokens) < limit and tokens[-1] not in stops:
         block = [tokens[-1], *proposer.propose(tokens[-1])][: limit - len(tokens)]
         picks, tapped = verifier.feed(block, picks=len(block))
+        if sampler:
+            picks = sampler.verify(verifier.logits, proposer.draft).tolist()
         # Pick k is the target's word on slot k + 1. The first pick that differs becomes the new anchor.
         count = 1
         while count < len(block) and block[count] == picks[count - 1] and block[count] not in stops:

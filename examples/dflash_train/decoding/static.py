@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
 from dflash_train.decoding.answers import context_length
+from dflash_train.decoding.choosing import Draft, Sampler, draft_from
 from dflash_train.decoding.replay import NotStatic, Replayed, key_value_layers
 from dflash_train.decoding.sessions import TargetPass
 from dflash_train.drafter.model import Drafter
@@ -34,6 +35,7 @@ class StaticTargetSession:
     """As `TargetSession`, for a prompt and then feeds of up to `width` tokens."""
 
     replays = False
+    logits: Tensor
 
     def __init__(self, model: Any, taps: Sequence[int], layers: list[Any], width: int) -> None:
         self._device, self._pass = model.device, TargetPass(model, taps)
@@ -49,10 +51,11 @@ class StaticTargetSession:
 
     def feed(self, tokens: Sequence[int], picks: int) -> tuple[list[int], list[Tensor]]:
         if self._length == 0:
-            chosen, states = self._forward(torch.tensor([0, *tokens], device=self._device), picks)
+            chosen, logits, states = self._forward(torch.tensor([0, *tokens], device=self._device), picks)
         else:
-            chosen, states = self._step([self._length, *tokens])
+            chosen, logits, states = self._step([self._length, *tokens])
         self._length, self._fed = self._length + len(tokens), len(tokens)
+        self.logits = logits[: len(tokens)][-picks:]
         return chosen.tolist()[: len(tokens)][-picks:], [tapped[: len(tokens)] for tapped in states]
 
     def allow_rollback(self, most: int) -> None:
@@ -61,22 +64,25 @@ class StaticTargetSession:
     def keep(self, count: int) -> None:
         self._length -= self._fed - count
 
-    def _forward(self, start_and_ids: Tensor, picks: int) -> tuple[Tensor, list[Tensor]]:
+    def _forward(self, start_and_ids: Tensor, picks: int) -> tuple[Tensor, Tensor, list[Tensor]]:
         start, ids = start_and_ids[0], start_and_ids[1:]
         if lengths := [layer.cumulative_length for layer in self._layers if layer.is_initialized]:
             torch._foreach_copy_(lengths, [start] * len(lengths))
         # A target with learned positions has none past its limit, not even for padding.
         positions = (start + torch.arange(len(ids), device=ids.device)).clamp(max=self._last_position)
-        chosen, states, _ = self._pass(ids, picks, self._cache, position_ids=positions[None])
-        return chosen, states
+        logits, states, _ = self._pass(ids, picks, self._cache, position_ids=positions[None])
+        return logits.argmax(-1), logits, states
 
 
 class StaticDrafterSession:
     """As `DrafterSession`. Tapped states wait in a buffer, and join the context in the next draft's pass."""
 
-    def __init__(self, drafter: Drafter, target: Any, capacity: int) -> None:
+    draft: Draft
+
+    def __init__(self, drafter: Drafter, target: Any, capacity: int, sampler: Sampler | None = None) -> None:
         config = drafter.config
-        self._drafter = drafter
+        self._drafter, self._sampler = drafter, sampler
+        self._draws = torch.zeros(config.block_size - 1, device=drafter.fc.device)
         self._embedding, self._head = frozen_tables(target)
         zeros = partial(drafter.fc.new_zeros, (capacity, config.num_key_value_heads, config.head_dim))
         self._context = [(zeros(), zeros()) for _ in config.layer_types]
@@ -97,7 +103,10 @@ class StaticDrafterSession:
     def propose(self, anchor: int) -> list[int]:
         config = self._drafter.config
         block = [anchor] + [config.mask_token_id] * (config.block_size - 1)
-        return self._step([self._stored, self._length, *block]).tolist()
+        if self._sampler:
+            self._draws.copy_(self._sampler.draws(len(self._draws)))
+        self.draft = self._step([self._stored, self._length, *block])
+        return self.draft.tokens.tolist()
 
     def _store(self, tapped: Tensor, start: int | Tensor) -> None:
         positions = start + torch.arange(len(tapped), device=tapped.device)
@@ -105,26 +114,28 @@ class StaticDrafterSession:
             for buffer, part in zip(held, added, strict=True):
                 buffer.index_copy_(0, positions, part)
 
-    def _draft(self, integers: Tensor) -> Tensor:
+    def _draft(self, integers: Tensor) -> Draft:
         stored, anchor, block = integers[0], integers[1], integers[2:]
         self._store(self._waiting, stored)
         hidden = self._drafter.draft(F.embedding(block, self._embedding), self._context, anchor)
-        return F.linear(hidden[1:], self._head).argmax(-1)
+        return draft_from(self._drafter, hidden, self._head, block[0], self._sampler, self._draws)
 
 
 class StaticSessions:
     """What both ways of decoding need, for one sequence at a time of up to `longest` tokens.
+
+    Speculative decoding must be given the same `sampler`.
 
     Raises:
         NotStatic: If the target does not allow it.
     """
 
     @torch.no_grad()
-    def __init__(self, target: Any, drafter: Drafter, longest: int) -> None:
+    def __init__(self, target: Any, drafter: Drafter, longest: int, sampler: Sampler | None = None) -> None:
         config = drafter.config
         # Attention kernels want the rows of a mask aligned, and would pad it in every layer.
         capacity = round_up(longest + config.block_size, 16)
         layers = _static_layers(target, capacity)
         self.plain = StaticTargetSession(target, (), layers, 1)
         self.verifier = StaticTargetSession(target, config.target_layer_ids, layers, config.block_size)
-        self.proposer = StaticDrafterSession(drafter, target, capacity)
+        self.proposer = StaticDrafterSession(drafter, target, capacity, sampler)

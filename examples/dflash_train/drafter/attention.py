@@ -49,11 +49,15 @@ def visibility(bounds: Bounds) -> Callable[..., Tensor]:
     return is_visible
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None) -> Tensor:
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None, scale: float | None = None
+) -> Tensor:
     """Grouped-query attention over [tokens, heads, D] tensors."""
     k, v = (tensor.transpose(0, 1)[None] for tensor in (keys, values))
     if not isinstance(mask, TileMask):
-        attended = F.scaled_dot_product_attention(queries.transpose(0, 1)[None], k, v, mask, enable_gqa=True)
+        attended = F.scaled_dot_product_attention(
+            queries.transpose(0, 1)[None], k, v, mask, scale=scale, enable_gqa=True
+        )
         return attended.squeeze(0).transpose(0, 1)
 
     block_mask = BlockMask(
@@ -76,5 +80,5 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None) -> 
     k, v = (tensor.expand(q.shape[0], -1, -1, -1) for tensor in (k, v))
     # With symbolic lengths Inductor cannot see that they are whole tiles, and would check every load.
     options: Any = {"IS_DIVISIBLE": True}
-    attended = flex_attention(q, k, v, block_mask=block_mask, kernel_options=options)
+    attended = flex_attention(q, k, v, block_mask=block_mask, scale=scale, kernel_options=options)
     return attended.permute(2, 1, 0, 3).flatten(1, 2)

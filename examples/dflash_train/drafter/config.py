@@ -2,10 +2,10 @@
 
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from dflash_train.config import LayerType, ShapeConfig, checked
+from dflash_train.config import Count, LayerType, ShapeConfig, checked
 from dflash_train.errors import UserError
 
 _SIZES = (
@@ -17,6 +17,25 @@ _SIZES = (
     "vocab_size",
     "num_target_layers",
 )
+_DFLASH2_CLASS = "DFlash2DraftModel"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlash2:
+    """The sizes of what DFlash 2 adds, named as in ``dflash_config`` and in the settings."""
+
+    conv_kernel_size: int
+    conv_group_size: int
+    selector_rank: int
+    selector_top_k: int
+
+    @classmethod
+    def read(cls, table: Mapping[str, Any]) -> "DFlash2":
+        return cls(**{entry.name: checked(entry.name, table.get(entry.name), Count) for entry in fields(cls)})
+
+    @classmethod
+    def asked_for(cls, shape: ShapeConfig) -> "DFlash2 | None":
+        return cls.read(asdict(shape)) if shape.architecture == "dflash2" else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +63,9 @@ class DrafterConfig:
     bos_token_id: int | None = None
     eos_token_id: int | None = None
     pad_token_id: int | None = None
+    #: Whether a slot of a sliding layer sees the later slots of its block. Published as is_causal = false.
+    two_way: bool = False
+    dflash2: DFlash2 | None = None
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -75,6 +97,21 @@ class DrafterConfig:
                 f"{self.num_target_layers} layers and its last is never tapped), "
                 f"not {list(self.target_layer_ids)}"
             )
+        if self.dflash2:
+            self._check_sizes(self.dflash2)
+
+    def _check_sizes(self, sizes: DFlash2) -> None:
+        if self.hidden_size % sizes.conv_group_size:
+            raise UserError(
+                f"drafter.conv_group_size ({sizes.conv_group_size}) must divide "
+                f"the hidden size, {self.hidden_size}"
+            )
+        for name, limit, most in (
+            ("conv_kernel_size", "block size", self.block_size),
+            ("selector_top_k", "vocabulary", self.vocab_size),
+        ):
+            if getattr(sizes, name) > most:
+                raise UserError(f"drafter.{name} ({getattr(sizes, name)}) is above the {limit}, {most}")
 
     @property
     def num_hidden_layers(self) -> int:
@@ -106,7 +143,7 @@ class DrafterConfig:
     def to_published(self, dtype: str) -> dict[str, Any]:
         """The fields that the authors' loader, vLLM and SGLang read; some go in two places."""
         return {
-            "architectures": ["DFlashDraftModel"],
+            "architectures": [_DFLASH2_CLASS if self.dflash2 else "DFlashDraftModel"],
             "model_type": "qwen3",
             **{name: getattr(self, name) for name in _SIZES},
             "block_size": self.block_size,
@@ -114,7 +151,9 @@ class DrafterConfig:
                 "block_size": self.block_size,
                 "mask_token_id": self.mask_token_id,
                 "target_layer_ids": list(self.target_layer_ids),
+                **(asdict(self.dflash2) if self.dflash2 else {}),
             },
+            **({"is_causal": False} if self.two_way else {}),
             "num_hidden_layers": self.num_hidden_layers,
             "layer_types": list(self.layer_types),
             "use_sliding_window": self.sliding_window is not None,
@@ -145,14 +184,18 @@ class DrafterConfig:
         found["layer_types"] = found.get("layer_types") or ["full_attention"] * layers
         if "sliding_attention" not in found["layer_types"]:
             found["sliding_window"] = None
-        _refuse_variants(published, found["layer_types"], found.get("sliding_window"))
+        found["two_way"] = published.get("is_causal") is False and "sliding_attention" in found["layer_types"]
+        _refuse_variants(published, found["layer_types"], found.get("sliding_window"), found["two_way"])
         if "target_layer_ids" not in found:
             depth = checked("num_target_layers", found.get("num_target_layers"), int)
             found["target_layer_ids"] = _spread_taps(layers, depth)
         found["eos_token_id"] = _first(found.get("eos_token_id"))
         hints = typing.get_type_hints(cls)
+        del hints["dflash2"]
+        classes = checked("architectures", published.get("architectures") or [], tuple[str, ...])
         return cls(
-            **{name: checked(name, found.get(name, getattr(cls, name, None)), hints[name]) for name in hints}
+            **{name: checked(name, found.get(name, getattr(cls, name, None)), hints[name]) for name in hints},
+            dflash2=DFlash2.read(found) if _DFLASH2_CLASS in classes else None,
         )
 
     @classmethod
@@ -191,13 +234,16 @@ class DrafterConfig:
             bos_token_id=getattr(target, "bos_token_id", None),
             eos_token_id=_first(getattr(target, "eos_token_id", None)),
             pad_token_id=getattr(target, "pad_token_id", None),
+            dflash2=DFlash2.asked_for(shape),
         )
 
 
-def _refuse_variants(published: Mapping[str, Any], layer_types: Any, window: int | None) -> None:
+def _refuse_variants(
+    published: Mapping[str, Any], layer_types: Any, window: int | None, two_way: bool
+) -> None:
     """Refuse each field by which the servers would run another model than `Drafter` is."""
-    # Here a layer is causal exactly if it slides, so no one value describes a drafter with both kinds.
-    causal = {layer_type == "sliding_attention" for layer_type in layer_types}
+    # Only a sliding layer can be causal here, so no one value describes such a layer beside a full one.
+    causal = {layer_type == "sliding_attention" and not two_way for layer_type in layer_types}
     supported: dict[str, list[Any]] = {
         "hidden_act": ["silu"],
         "attention_bias": [False],

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dflash_train.drafter.objective import top_tokens
+
 _BLOCK, _WARPS = 2048, 4
 
 
@@ -41,12 +43,13 @@ def _cross_entropy(logits, labels, weights, losses, likeliest, VOCAB: tl.constex
 
 
 def score_chunk(
-    hidden: Tensor, head: Tensor, labels: Tensor, weights: Tensor
+    hidden: Tensor, head: Tensor, labels: Tensor, weights: Tensor, top_k: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     logits = hidden @ head.T
+    candidates = top_tokens(logits, top_k) if top_k else None  # before the kernel overwrites the logits
     losses, likeliest = torch.empty_like(weights), torch.empty_like(labels)
     with torch.cuda.device_of(logits):
         _cross_entropy[(len(logits),)](
             logits, labels, weights, losses, likeliest, len(head), _BLOCK, num_warps=_WARPS
         )
-    return losses, likeliest, logits
+    return losses, likeliest if candidates is None else candidates, logits

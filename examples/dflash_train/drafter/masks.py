@@ -2,8 +2,8 @@
 
 Keys are the S context tokens followed by the blocks. A slot sees its own document's context strictly
 before the anchor (at decode time the target has not yet read the anchor), and its own block. In a sliding
-layer the context is cut to the window and the block is causal. A padding block sees only itself, so that
-no query is left without a key.
+layer the context is cut to the window and, unless the drafter is `two_way`, the block is causal. A padding
+block sees only itself, so that no query is left without a key.
 """
 
 import numpy as np
@@ -18,18 +18,16 @@ from dflash_train.drafter.rows import Flags, Row
 Int32s = npt.NDArray[np.int32]
 
 
-def _ranges(row: Row, window: int | None) -> Int32s:
+def _ranges(row: Row, window: int | None, two_way: bool) -> Int32s:
     """The fields of `Bounds`, stacked: [4, Q]."""
     slot = np.arange(row.block_size)
     anchors = row.anchors[:, None]
     ranges = np.empty((4, len(anchors), row.block_size), np.int32)
     ranges[0], ranges[1] = row.starts[:, None], anchors
     ranges[2] = row.tokens + row.block_size * np.arange(len(anchors))[:, None]
-    if window is None:
-        ranges[3] = ranges[2] + row.block_size
-    else:
+    ranges[3] = ranges[2] + (row.block_size if window is None or two_way else slot + 1)
+    if window is not None:
         ranges[0] = np.clip(anchors + slot - (window - 1), ranges[0], anchors)
-        ranges[3] = ranges[2] + slot + 1
     return ranges.reshape(4, -1)
 
 
@@ -37,24 +35,30 @@ def _bounds(ranges: Int32s, device: torch.device) -> Bounds:
     return Bounds(*(upload(part, device) for part in ranges))
 
 
-def dense_mask(row: Row, window: int | None, device: torch.device) -> torch.Tensor:
-    """[Q, S + Q] booleans."""
-    bounds = _bounds(_ranges(row, window), device)
-    keys = torch.arange(len(row.positions), device=device)
-    return visibility(bounds)(None, None, keys[: len(bounds.block_start), None], keys)
+def grid_of(bounds: Bounds, keys: int) -> torch.Tensor:
+    """[queries, keys] booleans."""
+    indices = torch.arange(keys, device=bounds.block_start.device)
+    return visibility(bounds)(None, None, indices[: len(bounds.block_start), None], indices)
 
 
-def grid_mask(row: Row, window: int | None, device: torch.device) -> TileMask:
+def tiles_of(bounds: Bounds, keys: int) -> TileMask:
     """Block lists from `create_block_mask`, which evaluates the whole query-by-key grid."""
-    bounds = _bounds(_ranges(row, window), device)
-    queries, keys = len(bounds.block_start), len(row.positions)
+    queries, device = len(bounds.block_start), bounds.block_start.device
     mask = create_block_mask(visibility(bounds), None, None, queries, keys, device=device, BLOCK_SIZE=TILE)
     return TileMask(bounds, *(getattr(mask, name) for name in TileMask._fields[1:]))
 
 
-def direct_mask(row: Row, window: int | None, device: torch.device) -> TileMask:
+def dense_mask(row: Row, window: int | None, device: torch.device, two_way: bool = False) -> torch.Tensor:
+    return grid_of(_bounds(_ranges(row, window, two_way), device), len(row.positions))
+
+
+def grid_mask(row: Row, window: int | None, device: torch.device, two_way: bool = False) -> TileMask:
+    return tiles_of(_bounds(_ranges(row, window, two_way), device), len(row.positions))
+
+
+def direct_mask(row: Row, window: int | None, device: torch.device, two_way: bool = False) -> TileMask:
     """Block lists worked out on the host from the ends of the ranges, without the grid."""
-    ranges = _ranges(row, window)
+    ranges = _ranges(row, window, two_way)
     by_tile = ranges.reshape(4, -1, TILE, 1)
     lowest, highest = by_tile.min(axis=2), by_tile.max(axis=2)  # [4, query tiles, 1]
     first = np.arange(0, len(row.positions), TILE)  # the first key of each key tile

@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_train.config import RunConfig, RuntimeConfig
 from dflash_train.devices import upload
 from dflash_train.devices.compiling import Compiler
-from dflash_train.drafter import masks
+from dflash_train.drafter import fp8, masks
 from dflash_train.drafter.attention import TILE, Mask
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.dflash2 import Selector
 from dflash_train.drafter.model import Drafter
-from dflash_train.drafter.objective import Totals, block_loss, score_chunk
+from dflash_train.drafter.objective import Score, Totals, block_loss, score_chunk, score_states
 from dflash_train.drafter.rows import Document, Padding, Row, default_gamma, pack_row, round_up
 from dflash_train.errors import UserError
 
@@ -24,7 +26,7 @@ from dflash_train.errors import UserError
 class Features(NamedTuple):
     """What the target contributes to a row. The embedding table itself stays with the target."""
 
-    tapped: Tensor  # [S, T*H]
+    tapped: Tensor  # [S, T*H]; for distillation, followed by the H columns that the target's head reads
     anchor_embeddings: Tensor  # [A, H]
 
     def cut_to(self, row: Row) -> "Features":
@@ -60,24 +62,26 @@ class Replica:
         device: torch.device | None = None,
     ) -> None:
         """`weights` and `borrowed` are on `device`, and shared with any other replicas there."""
-        self.drafter = Drafter(config, weights)
+        self.drafter = Drafter(config, weights, fp8.linear if run.runtime.fp8 else F.linear)
         self.device = device or borrowed.head.device
         self.totals = torch.zeros(len(Totals._fields), device=self.device)
         self._run = run
         self._head = nn.Parameter(borrowed.head, requires_grad=False)
         self._mask_embedding = borrowed.mask_embedding
         self._compiler = Compiler(run.runtime, self.device)
-        self._score: Callable[..., tuple[Tensor, Tensor, Tensor]] = partial(self._compiler.run, score_chunk)
+        self._score: Score = partial(self._compiler.run, score_chunk)
         if self.device.type == "cuda" and run.runtime.compile_mode != "none":
             from dflash_train.drafter import loss_kernel
 
             self._score = loss_kernel.score_chunk
-        self._build_mask: Callable[[Row, int | None, torch.device], Mask] = masks.dense_mask
+        self._build_mask: Callable[[Row, int | None, torch.device, bool], Mask] = masks.dense_mask
         self.padding = Padding(tokens=2, blocks=2)  # Dynamo would compile a length of 1 apart.
         if uses_flex(run.runtime, self.device):
             self._build_mask = masks.direct_mask if run.runtime.block_lists == "direct" else masks.grid_mask
             blocks = math.lcm(TILE // math.gcd(TILE, config.block_size), 2)
             self.padding = Padding(tokens=TILE, blocks=blocks, least_blocks=TILE // config.block_size + 1)
+        elif run.runtime.fp8:
+            self.padding = Padding(tokens=fp8.MULTIPLE, blocks=fp8.MULTIPLE)
         if self._compiler.uses_cuda_graphs:
             # Every shape is recorded apart, so allow only eight.
             self.padding = Padding(
@@ -96,18 +100,18 @@ class Replica:
         """Room for the features of the largest row."""
         tokens, blocks = self.padding.padded(self._run.row_tokens, self._run.row_anchors)
         config = self.drafter.config
-        return Features(
-            self._head.new_zeros(tokens, config.tapped_size), self._head.new_zeros(blocks, config.hidden_size)
-        )
+        width = config.tapped_size + (config.hidden_size if self._run.train.distillation else 0)
+        return Features(self._head.new_zeros(tokens, width), self._head.new_zeros(blocks, config.hidden_size))
 
     def block_hidden(self, row: Row, features: Features) -> Tensor:
         """The drafter's output for every slot: [A*B, H]."""
         config = self.drafter.config
         tapped, anchor_embeddings = features.cut_to(row)
+        tapped = tapped[:, : config.tapped_size].detach()
         blocks = self._mask_embedding.repeat(len(row.anchors) * config.block_size, 1)
         blocks[:: config.block_size] = anchor_embeddings
         by_type = {
-            layer_type: self._build_mask(row, config.window(layer_type), self.device)
+            layer_type: self._build_mask(row, config.window(layer_type), self.device, config.two_way)
             for layer_type in dict.fromkeys(config.layer_types)
         }
         # The first layer's input needs no gradient, but without one that layer would be compiled apart.
@@ -122,20 +126,57 @@ class Replica:
             torch.compiler.cudagraph_mark_step_begin()
         # Held-out rows also run with gradients on, which spares compiling everything a second time.
         hidden = self.block_hidden(row, features)
-        totals, gradient = block_loss(
-            hidden.detach(),
-            self._head,
+        recipe, selector, labels = (
+            self._run.train,
+            self.drafter.candidate_selector,
             upload(row.labels, self.device),
-            upload(row.weights, self.device),
+        )
+        # On this thread: autograd's one thread per device would queue replicas behind each other.
+        with torch.autograd.set_multithreading_enabled(False):
+            totals, gradient = block_loss(
+                hidden.detach(),
+                self._head,
+                labels,
+                upload(row.weights, self.device),
+                chunk=self._run.runtime.loss_chunk,
+                with_gradient=train,
+                score=self._score if selector is None else partial(self._score_candidates, selector.top_k),
+                dpace_alpha=recipe.dpace_alpha if recipe.slot_weights == "dpace" else None,
+                select=None if selector is None else partial(self._select, row, labels),
+                teacher_gradients=self._teacher_gradients(row, features)
+                if train and recipe.distillation
+                else None,
+            )
+            self.totals += totals
+            if train:
+                hidden.backward(gradient)
+
+    def _score_candidates(self, top_k: int, *chunk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self._score(*chunk, top_k)
+
+    def _select(self, row: Row, labels: Tensor, states: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        predecessors = upload(row.predecessors.ravel(), self.device)
+        arguments = states, self._head, predecessors, candidates, labels.flatten().detach()
+        scored: tuple[Tensor, Tensor] = self._compiler.run(
+            Selector.score, self.drafter.candidate_selector, *arguments
+        )
+        return scored
+
+    def _teacher_gradients(self, row: Row, features: Features) -> Tensor:
+        """They are computed once a token, however many blocks cover it."""
+        states = features.tapped[: row.tokens, self.drafter.config.tapped_size :].contiguous()
+        *_, gradients = score_states(
+            states,
+            self._head,
+            upload(np.roll(row.input_ids, -1), self.device),
+            torch.full((row.tokens,), self._run.train.distillation, device=self.device),
             chunk=self._run.runtime.loss_chunk,
-            with_gradient=train,
+            with_gradient=True,
             score=self._score,
         )
-        self.totals += totals
-        if train:
-            # On this thread: autograd's one thread per device would queue replicas behind each other.
-            with torch.autograd.set_multithreading_enabled(False):
-                hidden.backward(gradient)
+        # The target predicts the label of slot k from the position before it.
+        positions = (row.anchors[:, None] + np.arange(row.block_size - 1)).clip(max=row.tokens - 1)
+        return gradients.index_select(0, upload(positions.ravel(), self.device))
 
     def gradients(self) -> dict[str, Tensor]:
         return {

@@ -51,6 +51,17 @@ class Row:
     def block_size(self) -> int:
         return int(self.labels.shape[1]) + 1
 
+    @property
+    def input_ids(self) -> Ints:
+        """[S]: the documents end to end, and then zeros."""
+        ids = np.concatenate([document.input_ids for document in self.documents])
+        return np.pad(ids, (0, self.tokens - len(ids)))
+
+    @property
+    def predecessors(self) -> Ints:
+        """[A, B-1]: the token before each label."""
+        return np.concatenate([self.anchor_ids[:, None], self.labels[:, :-1]], axis=1)
+
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple

@@ -1,5 +1,7 @@
 """AdamW on float32 master weights, with its state and work split over the drafters' devices.
 
+With ``train.optimiser = "muon"`` the matrices go to `muon`, which keeps its momentum in their ``exp_avg``.
+
 Each tensor has one owning device. Gradients are summed onto the owner, which updates the master copy and
 sends the new weight to the other devices. Clipping and the refusal of non-finite gradients are decided on
 the device, so that the host never waits for a value. All work goes on each device's current stream.
@@ -18,6 +20,8 @@ from dflash_train.config import RunConfig, TrainConfig
 from dflash_train.devices import moved, transfer
 from dflash_train.devices.compiling import Compiler
 from dflash_train.devices.processes import World
+from dflash_train.drafter.model import joined_parts
+from dflash_train.optimiser import muon
 
 STATE_KINDS = ("weights", "exp_avg", "exp_avg_sq")
 
@@ -86,6 +90,15 @@ class ShardedAdamW:
             for device in self._devices:
                 is_master = device == owner and dtype == master.dtype
                 self.weights[device][name] = master if is_master else master.to(device, dtype, copy=True)
+        self._by_muon = [
+            batch
+            for device in self._devices
+            for batch in muon.batches(
+                {name: weights[name] for name in weights if self._owners[name] == device}
+            )
+            if run.train.optimiser == "muon"
+        ]
+        self._by_adamw = [name for name in self._owners if not any(name in batch for batch in self._by_muon)]
 
     def step(
         self, gradients: Sequence[Mapping[str, Tensor]], loss: Tensor, weight: Tensor, rate: float
@@ -104,7 +117,10 @@ class ShardedAdamW:
         factors = torch.stack([finite, scale, torch.full_like(scale, rate), *corrections]).float()
         # As a Parameter it keeps its size when compiled.
         on_device = {device: torch.nn.Parameter(moved(factors, device), False) for device in self._devices}
-        for name, owner in self._owners.items():
+        for batch in self._by_muon:
+            self._update_by_muon(batch, summed, on_device[self._owners[batch[0]]])
+        for name in self._by_adamw:
+            owner = self._owners[name]
             state, new_weight = self._state[name], self.weights[owner][name]
             self._compilers[owner].run(
                 adamw_update,
@@ -134,6 +150,14 @@ class ShardedAdamW:
         for name, master in self.state("weights").items():
             self.weights[self._owners[name]][name].copy_(master)
             self._broadcast(name)
+
+    def _update_by_muon(self, names: Sequence[str], summed: Mapping[str, Tensor], factors: Tensor) -> None:
+        masters, momenta = ([self._state[name][kind] for name in names] for kind in (0, 1))
+        gradients, parts = [summed[name] for name in names], joined_parts(names[0])
+        muon.muon_update(gradients, masters, momenta, parts, factors, self._train.weight_decay)
+        weights = [self.weights[self._owners[name]][name] for name in names]
+        if weights[0] is not masters[0]:
+            torch._foreach_copy_(weights, masters)
 
     def _sum(self, gradients: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         per_device: dict[torch.device, list[Tensor]] = {}

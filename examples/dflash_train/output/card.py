@@ -61,12 +61,13 @@ def describe(run: RunConfig, drafter: DrafterConfig, step: int, record: Mapping[
         "A drafter for speculative decoding, trained with dflash-train. It works only beside its target.",
         "",
     ]
+    kind = "DFlash 2 (vLLM 0.28 or SGLang 0.5.19, or later), " if drafter.dflash2 else ""
     facts = {
         "Target": code(target) if target else "a model with random weights",
         "Template arguments": code(_json(arguments)) if arguments else "none",
         "Data": data_names(run.data.files) or f"built in ({run.data.builtin})",
         "Training": f"{step:,} steps of {run.train.batch_size} samples",
-        "Shape": f"{drafter.num_hidden_layers} layers, blocks of {drafter.block_size}",
+        "Shape": f"{kind}{drafter.num_hidden_layers} layers, blocks of {drafter.block_size}",
     }
     lines += [f"- **{name}:** {value}" for name, value in facts.items()]
     lines += ["", "## Acceptance", ""]

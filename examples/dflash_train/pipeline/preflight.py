@@ -11,10 +11,10 @@ from dflash_train.config import RunConfig
 from dflash_train.data import template
 from dflash_train.data.corpus import Corpus, load_corpus
 from dflash_train.data.dates import recover_date
-from dflash_train.devices import Placement, explaining_out_of_memory
+from dflash_train.devices import Placement, compute_dtype, explaining_out_of_memory
 from dflash_train.devices.processes import World
-from dflash_train.drafter import export
-from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter import export, fp8
+from dflash_train.drafter.config import DFlash2, DrafterConfig
 from dflash_train.drafter.model import initial_weights
 from dflash_train.drafter.replica import uses_flex
 from dflash_train.errors import UserError
@@ -45,7 +45,9 @@ class Start:
             "building the drafter", "lower drafter.layers or drafter.intermediate_size"
         ):
             if self.init_from:
-                return export.load_weights(self.init_from, self.drafter)
+                stored = export.load_config(self.init_from)
+                fresh = {} if stored == self.drafter else initial_weights(self.drafter, run.train.seed)
+                return fresh | export.load_weights(self.init_from, stored)
             weights = initial_weights(self.drafter, run.train.seed)
         weights["norm"] *= run.drafter.initial_output_scale
         return weights
@@ -78,6 +80,11 @@ def check(
             init_from = RunFolder(init_from).drafter
         drafter = export.load_config(init_from)
         display.tell(f"Fine-tuning {init_from}. Its own shape is used, whatever the drafter.* settings say.")
+        if not drafter.dflash2 and (added := DFlash2.asked_for(run.drafter)):
+            drafter = replace(drafter, dflash2=added)
+            display.tell(
+                "It gets the convolutions and the selector of DFlash 2, which start out changing nothing."
+            )
     else:
         drafter = DrafterConfig.for_target(run.drafter, target, tokenizer)
         if drafter.target_layer_ids != drafter.served_taps:
@@ -90,6 +97,8 @@ def check(
         raise UserError(
             "flex_attention needs a drafter.head_dim of 16 or more; or set runtime.attention=dense"
         )
+    if run.runtime.fp8:
+        _check_fp8(run, drafter, placement)
 
     corpus = load_corpus(run, tokenizer, target.vocab_size, display.tell_now_and_then)
     for note in corpus.notes:
@@ -107,6 +116,16 @@ def check(
     shared = corpus.fingerprint, drafter, run.train, run.output, run.row_tokens, run.row_anchors
     world.require_same(shared, "the processes were given different data or settings")
     return start
+
+
+def _check_fp8(run: RunConfig, drafter: DrafterConfig, placement: Placement) -> None:
+    for name in ("hidden_size", "intermediate_size", "head_dim"):
+        if (size := getattr(drafter, name)) % fp8.MULTIPLE:
+            raise UserError(
+                f"runtime.fp8 needs a multiple of {fp8.MULTIPLE} for the drafter's {name}, not {size}"
+            )
+    for device in dict.fromkeys(placement.drafters):
+        fp8.check_works(device, compute_dtype(run.runtime, placement.drafters))
 
 
 def _check_same_target(run: RunConfig, digest: str | None, folder: RunFolder, display: Display) -> None:

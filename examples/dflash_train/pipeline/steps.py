@@ -24,7 +24,7 @@ from dflash_train.output.metrics import Record
 from dflash_train.pipeline.balance import Survey, advise
 from dflash_train.pipeline.threads import DRAFTER_REMEDIES, TARGET_REMEDIES, Pipeline
 from dflash_train.pipeline.usage import Usage
-from dflash_train.target.loading import frozen_tables, load_target
+from dflash_train.target.loading import check_bare_head, frozen_tables, load_target
 from dflash_train.target.tapping import TappedTarget, truncate
 
 # The steps that the advice on devices goes by, counted from where the run starts. The first two compile.
@@ -76,10 +76,13 @@ class Trainer:
         with explaining_out_of_memory("loading the target", TARGET_REMEDIES):
             model = self._load_target()
             embedding, head = frozen_tables(model)
-            decoder = truncate(model, config.target_layer_ids)
+            if distils := run.train.distillation > 0:
+                check_bare_head(model)
+            decoder = truncate(model, config.target_layer_ids, whole=distils)
+            layers = config.num_target_layers if distils else max(config.target_layer_ids) + 1
             targets = {}
             for device in dict.fromkeys(placement.targets):
-                tell(f"Setting up the target's first {max(config.target_layer_ids) + 1} layers on {device}.")
+                tell(f"Setting up the target's first {layers} layers on {device}.")
                 targets[device] = TappedTarget(decoder, config.target_layer_ids, device, run)
             self.targets = [targets[device] for device in placement.targets]
         with explaining_out_of_memory("setting up the drafters", DRAFTER_REMEDIES):
@@ -126,12 +129,14 @@ class Trainer:
         ):
             clock, host_clock = time.perf_counter(), time.thread_time()
             survey = Survey()
+            # D-PACE's weights grow as the drafter improves, and dividing by their sum would undo that.
+            divisor = Totals._fields.index("blocks" if self._run.train.slot_weights == "dpace" else "weight")
             for job in pipeline.run(self.schedule.jobs(after)):
                 began, totals = Mark(self.replicas[0].device), self._totals()
                 if job.train:
                     rate = learning_rate(self._run.train, job.step, self.schedule.steps)
                     gradients = [replica.gradients() for replica in self.replicas]
-                    values = [self.optimiser.step(gradients, totals[0], totals[1], rate)[None], totals]
+                    values = [self.optimiser.step(gradients, totals[0], totals[divisor], rate)[None], totals]
                     del gradients  # Or they would live on beside the next step's.
                     usage, seconds = pipeline.take_usage(), time.perf_counter() - clock
                     if job.step - after in _SURVEYED:

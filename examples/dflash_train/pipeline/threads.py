@@ -201,9 +201,8 @@ class Pipeline:
                 with self._changed:
                     ticket.filled = filled
                     self._changed.notify_all()
-                tokens = sum(target.padded_length(len(document.input_ids)) for document in row.documents)
                 usage = meter.row_queued(start, stop, ticket.plan.tokens)
-                self._account("target", replace(usage, tokens=tokens))
+                self._account("target", replace(usage, tokens=target.computed_tokens(row)))
 
     def _draft(self, index: int) -> None:
         replica, assignments = self._replicas[index], self._assignments[index]

@@ -29,6 +29,14 @@ _DRAWN_ON_CPU = 200_000_000
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 # A quantised weight's scale. Those of the key-value cache and of a vision tower change no text weight.
 _SCALE = re.compile(r"(?!(k|v|kv|layer)_scale$)\w+_scale(_inv|_2)?")
+_LOGIT_FACTORS = (
+    "final_logit_softcapping",
+    "logits_soft_cap",
+    "logit_scale",
+    "logits_scaling",
+    "lm_head_multiplier",
+    "output_multiplier",
+)
 
 
 @contextmanager
@@ -152,3 +160,13 @@ def decoder_layers(model: Any) -> nn.ModuleList:
 def frozen_tables(model: Any) -> tuple[Tensor, Tensor]:
     """The embedding and the head, each [V, H], that the drafter borrows: bare, without scale or bias."""
     return model.get_input_embeddings().weight.detach(), model.get_output_embeddings().weight.detach()
+
+
+def check_bare_head(model: Any) -> None:
+    """Distillation takes the target's logits to be its last states times the head, and nothing more."""
+    config = model.config.get_text_config()
+    extras = [name for name in _LOGIT_FACTORS if getattr(config, name, None) not in (None, 0, 1)]
+    if getattr(model.get_output_embeddings(), "bias", None) is not None:
+        extras.append("a bias")
+    if extras:
+        raise UserError(f"train.distillation must be 0 for this target, whose head also applies {extras[0]}")

@@ -1,11 +1,10 @@
-"""Running the target as far as its last tapped layer, one document at a time.
+"""Running the target as far as its last tapped layer, or for distillation to its end.
 
-A document is never packed with another and is padded only on the right, so nothing can leak into it,
-through attention or through the recurrent state of a linear-attention layer.
+A document gets a pass of its own and is padded only on the right, so nothing can leak into it, through
+attention or through the recurrent state of a linear-attention layer. With `packing`, one pass reads the row.
 """
 
 import copy
-import itertools
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,12 +19,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from dflash_train.config import RunConfig
-from dflash_train.devices import Mark, frozen_on, transfer, upload
+from dflash_train.devices import frozen_on, transfer, upload
 from dflash_train.devices.compiling import allow_recompiles_per_device
 from dflash_train.drafter.replica import Features
 from dflash_train.drafter.rows import Ints, Row, round_up
-from dflash_train.errors import UserError
+from dflash_train.target.graphs import Graphs
 from dflash_train.target.loading import decoder_layers
+from dflash_train.target.packing import Packer, cannot_pack
 
 #: On a GPU, lengths are padded to a multiple of this, so that the target meets few shapes.
 LENGTH_STEP = 128
@@ -60,12 +60,13 @@ def _mask_unless_causal(*, kv_length: int, local_size: int | None = None, **argu
     return sdpa_mask(kv_length=kv_length, local_size=local_size, **arguments)
 
 
-def truncate(model: Any, taps: Sequence[int]) -> Any:
-    """Take `model` apart: return its decoder, with hooks on the `taps` and no layer after the last."""
+def truncate(model: Any, taps: Sequence[int], whole: bool = False) -> Any:
+    """Take `model` apart: its decoder, with hooks on the `taps` and, unless `whole`, no later layer."""
     layers = decoder_layers(model)
+    last = len(layers) if whole else max(taps)
     for index in set(taps):
-        layers[index].register_forward_hook(partial(_collect, index, index == max(taps)))
-    for index in range(max(taps) + 1, len(layers)):
+        layers[index].register_forward_hook(partial(_collect, index, index == last))
+    for index in range(last + 1, len(layers)):
         layers[index] = nn.Identity()
     decoder = model.get_decoder()
     if decoder.config._attn_implementation == "sdpa" and decoder.is_backend_compatible():
@@ -95,44 +96,79 @@ class TappedTarget:
         # A target with learned positions has none past its limit, not even for padding.
         limit = getattr(self._decoder.config, "max_position_embeddings", None) or run.data.max_length
         self._longest = max(run.data.max_length, min(limit, round_up(run.data.max_length, LENGTH_STEP)))
-        self._graphs: _Graphs | None = None
+        self._pads = device.type == "cuda"
+        self._packer: Packer | None = None
+        self._graphs: Graphs | None = None
+        if run.runtime.target_packing:
+            trial = self._trial_documents(run.data.max_length)
+            alone = [self.states(upload(ids, device)) for ids in trial]
+            self._packer = Packer(self._decoder, run.runtime, device)
+            self._longest = round_up(run.row_tokens, LENGTH_STEP)
+            self._pads |= self._packer.uses_flex
         if device.type == "cuda":
             if run.runtime.target_compile and run.runtime.compile_mode != "none":
                 self._compile_small_modules()
             if run.runtime.target_graphs:
                 lengths = {self.padded_length(n) for n in range(1, self._longest + 1, LENGTH_STEP)}
                 own_workspace = run.runtime.compile_mode == "reduce-overhead"
-                self._graphs = _Graphs(self, sorted(lengths, reverse=True), own_workspace)
+                self._graphs = Graphs(self._pass, sorted(lengths, reverse=True), device, own_workspace)
+        if self._packer:
+            self._check_packed(trial, alone)
 
     def padded_length(self, length: int) -> int:
-        return min(round_up(length, LENGTH_STEP), self._longest) if self.device.type == "cuda" else length
+        return min(round_up(length, LENGTH_STEP), self._longest) if self._pads else length
+
+    def computed_tokens(self, row: Row) -> int:
+        return sum(self.padded_length(sum(map(len, documents))) for documents in self._passes(row))
 
     def fill(self, row: Row, features: Features) -> None:
         """Write the target's part of `row` into `features`, which may be on any device."""
         tapped, anchor_embeddings = features.cut_to(row)
-        stops = itertools.accumulate(len(document.input_ids) for document in row.documents)
-        for document, stop in zip(row.documents, stops, strict=True):
-            self._tap(document.input_ids, tapped[stop - len(document.input_ids) : stop])
+        stop = 0
+        for documents in self._passes(row):
+            start, stop = stop, stop + sum(map(len, documents))
+            self._tap(documents, tapped[start:stop])
         tapped[stop:].zero_()  # Padding is masked, but a NaN left there by an earlier row would get through.
         transfer(self._embedding.index_select(0, upload(row.anchor_ids, self.device)), anchor_embeddings)
 
     @torch.no_grad()
-    def states(self, input_ids: Tensor, out: Tensor | None = None) -> Tensor:
-        """The joined tapped states [S, T*H] of `input_ids` [S]."""
-        _taps.states = {}
+    def states(self, input_ids: Tensor, out: Tensor | None = None, **inputs: Any) -> Tensor:
+        """The joined tapped states [S, T*H] of `input_ids` [S], and the last ones if the decoder is whole."""
+        _taps.states, last = {}, []
         with suppress(_LastTapReached):
-            self._decoder(input_ids=input_ids[None], use_cache=False)
+            last = [self._decoder(input_ids=input_ids[None], use_cache=False, **inputs)[0][0]]
         states, _taps.states = _taps.states, {}
-        return torch.cat([states[layer] for layer in self._taps], dim=-1, out=out)
+        return torch.cat([*(states[layer] for layer in self._taps), *last], dim=-1, out=out)
 
-    def _tap(self, input_ids: Ints, destination: Tensor) -> None:
-        padded = upload(
-            np.pad(input_ids, (0, self.padded_length(len(input_ids)) - len(input_ids))), self.device
-        )
+    def _passes(self, row: Row) -> list[list[Ints]]:
+        documents = [document.input_ids for document in row.documents]
+        return [documents] if self._packer else [[ids] for ids in documents]
+
+    def _pass(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
+        input_ids, positions = inputs
+        return self.states(input_ids, out, **(self._packer.inputs(positions) if self._packer else {}))
+
+    def _tap(self, documents: Sequence[Ints], destination: Tensor) -> None:
+        inputs = np.concatenate([[ids, np.arange(len(ids))] for ids in documents], axis=1)
+        padding = self.padded_length(len(destination)) - len(destination)
+        padded = upload(np.pad(inputs, ((0, 0), (0, padding))), self.device)
         if self._graphs is not None:
             self._graphs.replay(padded, destination)
         else:
-            transfer(self.states(padded)[: len(input_ids)], destination)
+            transfer(self._pass(padded)[: len(destination)], destination)
+
+    def _trial_documents(self, longest: int) -> list[Ints]:
+        """One that crosses a tile, and a short one behind it, in which a leak would show most."""
+        generator, sizes = np.random.default_rng(0), (LENGTH_STEP + 2, 16)
+        return [generator.integers(len(self._embedding), size=min(size, longest // 2)) for size in sizes]
+
+    def _check_packed(self, documents: Sequence[Ints], alone: Sequence[Tensor]) -> None:
+        packed = torch.zeros_like(torch.cat(list(alone)))
+        self._tap(documents, packed)
+        for found, expected in zip(packed.split(list(map(len, alone))), alone, strict=True):
+            errors = (found - expected).float().norm(dim=1) / expected.float().norm(dim=1)
+            if not errors.mean() < torch.finfo(packed.dtype).eps ** 0.5:
+                raise cannot_pack("a document then gets other states than it gets alone")
 
     def _compile_small_modules(self) -> None:
         """Norms and MLPs are most of the target's memory traffic, and compile alike in every architecture."""
@@ -140,51 +176,3 @@ class TappedTarget:
         for module in self._decoder.modules():
             if type(module).__name__.endswith(("RMSNorm", "RMSNormGated", "MLP")):
                 module.forward = torch.compile(module.forward, dynamic=True)
-
-
-class _Graphs:
-    """The target's pass recorded for each padded length. A replay costs the host one launch, not thousands.
-
-    They are recorded before any worker starts, longest first, and share their memory, input and output.
-    """
-
-    def __init__(self, target: TappedTarget, lengths: Sequence[int], own_workspace: bool) -> None:
-        self._device = target.device
-        # Orders replays, which must not overlap. Held while they are queued, and never with another lock.
-        self._lock = threading.Lock()
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        stream = torch.cuda.Stream(self._device)
-        stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(stream):
-            self._input = torch.zeros(lengths[0], dtype=torch.int64, device=self._device)
-            self._output = target.states(self._input)
-            for length in lengths[1:]:  # Compiling and tuning cannot happen while a graph is recorded.
-                target.states(self._input[:length])
-            # A graph holds the address of cuBLAS's workspace, which reduce-overhead frees when it records.
-            # With none cached now, theirs comes from their own pool, and lasts as long as they do.
-            if own_workspace:
-                torch._C._cuda_clearCublasWorkspaces()
-            pool = torch.cuda.graph_pool_handle()
-            for length in lengths:
-                self._graphs[length] = torch.cuda.CUDAGraph()
-                try:
-                    with torch.cuda.graph(self._graphs[length], pool=pool, stream=stream):
-                        target.states(self._input[:length], out=self._output[:length])
-                except torch.OutOfMemoryError:
-                    raise
-                except RuntimeError as error:
-                    raise UserError(
-                        f"this target cannot be recorded as a CUDA graph; "
-                        f"set runtime.target_graphs=false ({error})"
-                    ) from error
-            if own_workspace:
-                torch._C._cuda_clearCublasWorkspaces()
-            self._free = Mark(self._device)
-
-    def replay(self, input_ids: Tensor, destination: Tensor) -> None:
-        with self._lock:
-            self._free.hold_stream()
-            self._input[: len(input_ids)].copy_(input_ids)
-            self._graphs[len(input_ids)].replay()
-            transfer(self._output[: len(destination)], destination)
-            self._free = Mark(self._device)

@@ -1,0 +1,57 @@
+"""FP8 products. A CPU computes them too, slowly, with the same rounding."""
+
+import pytest
+import torch
+
+from dflash_train.drafter import fp8
+from dflash_train.errors import UserError
+from tests.trainer.runs import finished, losses, tiny, train
+
+FP8 = ["--set", "runtime.fp8=true"]
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e6])
+def test_a_product_and_its_gradients_are_near_the_exact_ones_at_any_scale(size):
+    generator = torch.Generator().manual_seed(0)
+    states, weight, gradient = (
+        (size * torch.randn(shape, generator=generator)).double().requires_grad_()
+        for shape in ((32, 48), (16, 48), (32, 16))
+    )
+    ours, exact = (
+        [product, *torch.autograd.grad(product, (states, weight), gradient.to(product.dtype))]
+        for product in (fp8.linear(states.float(), weight.float()), states @ weight.T)
+    )
+    for found, expected in zip(ours, exact, strict=True):
+        assert 0.01 < (found.double() - expected).norm() / expected.norm() < 0.08
+
+
+def test_zeros_stay_zeros():
+    assert not fp8.linear(torch.zeros(16, 16), torch.ones(16, 16)).any()
+
+
+def test_the_operands_are_laid_out_as_cublas_needs():
+    """torch holds meta tensors to CUDA's rules."""
+    states, weight = (torch.empty(rows, 48, device="meta", requires_grad=True) for rows in (32, 64))
+    fp8.linear(states, weight).sum().backward()
+    assert (states.grad.shape, weight.grad.shape) == (states.shape, weight.shape)
+    with pytest.raises(RuntimeError, match="divisible by 16"):
+        fp8.linear(states[:30], weight).sum().backward()
+
+
+def test_a_device_that_gets_them_wrong_is_refused(monkeypatch):
+    monkeypatch.setattr(
+        torch, "_scaled_mm", lambda a, b, *scales, out_dtype: a.to(out_dtype) @ b.to(out_dtype)
+    )
+    with pytest.raises(UserError, match="wrong results on cpu"):
+        fp8.check_works(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_compiled_run_learns_as_an_exact_one_does(device, tmp_path):
+    assert train(tmp_path / "exact", steps=8) == 0
+    flags = [*FP8, "--drafter-devices", ",".join([device] * 3)]
+    status, output = finished("-m", "dflash_train", *tiny(tmp_path / "fp8", *flags, steps=8))
+    assert status == 0, output
+    exact = losses(tmp_path / "exact")
+    assert losses(tmp_path / "fp8") == pytest.approx(exact, abs=0.02)
+    assert losses(tmp_path / "fp8") != pytest.approx(exact, abs=1e-4)
