@@ -65,9 +65,8 @@ def main():
     folder = RunFolder(args.run)
     config = folder.read_config()
     target, ours = load_target(config.target), load_drafter(folder.drafter)
-    theirs, loading = authors.DFlashDraftModel.from_pretrained(
-        folder.drafter, dtype=torch.float32, output_loading_info=True
-    )
+    model = authors.DFlash2DraftModel if ours.config.dflash2 else authors.DFlashDraftModel
+    theirs, loading = model.from_pretrained(folder.drafter, dtype=torch.float32, output_loading_info=True)
     faults = {kind: names for kind, names in loading.items() if names}
     print(f"dflash {version('dflash')}, transformers {version('transformers')}, torch {torch.__version__}")
     print(f"tensors missing, unexpected or misshapen: {faults or 'none'}")

@@ -3,6 +3,7 @@
 Arguments choose the parts: warm, serving, cold, scaling, install. Default: all.
 """
 
+import gc
 import logging
 import os
 import statistics
@@ -125,16 +126,25 @@ def scaling(x):
     served = tiny(backend="eager")
     served(x)
 
-    def gain(threads):
-        rates = []
-        for count in (1, threads):
+    def seconds(threads):
+        def serve(_):
+            own = x.clone()
+            served(own)  # A thread's first call sets it up.
             start = time.perf_counter()
-            on_threads(lambda _: [served(own) for own in [x.clone()] * 3000], count)
-            rates.append(count / (time.perf_counter() - start))
-        return rates[1] / rates[0]
+            for _ in range(2000):
+                served(own)
+            return start, time.perf_counter()
+
+        starts, stops = zip(*on_threads(serve, threads), strict=True)
+        return max(stops) - min(starts)
+
+    def gain(threads):
+        gc.collect()  # Or what install() left behind would be collected while it is timed.
+        alone, together = zip(*((seconds(1), seconds(threads)) for _ in range(5)), strict=True)
+        return threads * min(alone) / min(together)
 
     variants = {"stock": (False, os.cpu_count()), "installed": (True, os.cpu_count())}
-    report(f"warm calls on {os.cpu_count()} threads", compare(gain, variants, 15), "times one thread's")
+    report(f"warm calls on {os.cpu_count()} threads", compare(gain, variants, 21), "times one thread's")
 
 
 def install_time(x):

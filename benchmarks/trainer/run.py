@@ -19,7 +19,7 @@ from pathlib import Path
 
 GROUPS = {
     # speculators comes first because it alone holds its memory while it waits.
-    "step-8b": ["peers speculators 8b", "peers specforge 8b", "step 8b"],
+    "step-8b": ["peers speculators 8b", "peers specforge 8b", "step 8b", "step 8b fp8"],
     "step-27b": ["peers specforge 27b", "step 27b"],
     "roles": ["roles 27b"],
     "threads": ["threads 8b {steps}"],
@@ -78,9 +78,8 @@ def measure(workers, timeout):
             worker.stop()
 
 
-def report_step(size, results):
-    ours = results[f"step {size}"]
-    print(f"\nOne drafter step, {size} sizes: 3072 tokens, 512 anchors, median of 15")
+def report_step(size, ours, results, fp8):
+    print(f"\nOne drafter step, {size} sizes{', FP8' if fp8 else ''}: 3072 tokens, 512 anchors, median of 15")
     print(f"  dflash-train            {ours['ms']:6.1f} ms  {ours['peak_gib']:5.1f} GiB")
     peers = {}
     for peer in ("specforge", "speculators"):
@@ -145,7 +144,7 @@ def report(names, results):
         if name not in results:
             print(f"\nFAILED: {name}")
         elif script == "step":
-            report_step(size, results)
+            report_step(size, results[name], results, name.endswith("fp8"))
         elif script in ("threads", "roles"):
             {"threads": report_threads, "roles": report_roles}[script](results[name])
 

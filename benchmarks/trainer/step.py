@@ -17,6 +17,8 @@ from dflash_train.optimiser import ShardedAdamW
 
 # bfloat16 keeps 8 bits, and a gradient has passed through some dozens of roundings.
 GRADIENT_TOLERANCE, LOSS_TOLERANCE = 0.05, 1e-3
+# FP8 keeps 3 or 4.
+FP8_SLACK = 8
 
 
 class Drafting:
@@ -53,7 +55,7 @@ def update(optimiser, replica):
 def check_against_plain(drafting):
     """A full row and a short packed one, again in float32, uncompiled and with the dense mask."""
     run, tuned = drafting.run, drafting.replica
-    plain_runtime = dataclasses.replace(run.runtime, compile_mode="none", attention="dense")
+    plain_runtime = dataclasses.replace(run.runtime, compile_mode="none", attention="dense", fp8=False)
     weights = {name: weight.float() for name, weight in drafting.optimiser.weights[DEVICE].items()}
     borrowed = Borrowed(*(tensor.float() for tensor in drafting.borrowed))
     plain = Replica(dataclasses.replace(run, runtime=plain_runtime), drafting.config, weights, borrowed)
@@ -75,12 +77,12 @@ def check_against_plain(drafting):
         name: float((gradients[name] - exact).norm() / exact.norm())
         for name, exact in plain.gradients().items()
     }
-    loss_error = abs(ours / theirs - 1)
+    loss_error, slack = abs(ours / theirs - 1), FP8_SLACK if run.runtime.fp8 else 1
     return {
         "loss_error": loss_error,
         "gradient_error": max(errors.values()),
-        "agrees": loss_error < LOSS_TOLERANCE
-        and all(error < GRADIENT_TOLERANCE for error in errors.values()),
+        "agrees": loss_error < slack * LOSS_TOLERANCE
+        and all(error < slack * GRADIENT_TOLERANCE for error in errors.values()),
     }
 
 
@@ -89,9 +91,9 @@ def rehearse(run, config):
     Drafting(run, dataclasses.replace(config, layer_types=config.layer_types[:1])).step()
 
 
-def measure(size):
+def measure(size, products=None):
     torch_threadsafe.install()
-    run, config = settings_for(size)
+    run, config = settings_for(size, runtime={"fp8": products == "fp8"})
     rehearse(run, config)
     wait_for_turn()
     drafting = Drafting(run, config)

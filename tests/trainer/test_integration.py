@@ -16,7 +16,8 @@ STEPS = 8
 RAGGED = ["--set", "train.anchors=64", "--set", "runtime.row_anchors=96"]
 # The context, the layer, the final norm, a chunk of the loss, and the update (the smallest tensors apart).
 GRAPHS = 6
-UPGRADED_GRAPHS = 9
+# Besides: the selector, the teacher's chunk, and the target's attention (rows of one tile apart).
+UPGRADED_GRAPHS = GRAPHS + 4
 
 
 def printed(output, key):
