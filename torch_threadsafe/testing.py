@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from ._primitives.threads import current_frames
+from ._primitives.threads import current_frames, outwards_from
 
 __all__ = ["hammer"]
 
@@ -159,7 +159,7 @@ class _Run:
         frames, stacks = current_frames(), {}
         for thread in self._threads:
             if thread.is_alive() and thread.ident in frames:
-                stack = [(f.f_code, line) for f, line in traceback.walk_stack(frames[thread.ident])]
+                stack = [(frame.f_code, frame.f_lineno) for frame in outwards_from(frames[thread.ident])]
                 ours = [depth for depth, (code, _) in enumerate(stack) if code.co_filename == __file__]
                 in_call = ours and stack[ours[0]][0] is _Run._call.__code__
                 stacks[thread.name] = stack[: ours[0]][:_FRAMES_SHOWN] if in_call else []

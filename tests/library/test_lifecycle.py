@@ -3,6 +3,7 @@
 import builtins
 import gc
 import importlib
+import itertools
 import logging
 import os
 import sys
@@ -26,7 +27,7 @@ from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker
 from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
 from torch_threadsafe._patches import PATCHES
 from torch_threadsafe._primitives.lock import PATIENCE_VARIABLE, compile_lock
-from torch_threadsafe._primitives.threads import other_threads
+from torch_threadsafe._primitives.threads import current_frames, other_threads, outwards_from
 from torch_threadsafe._report import import_patched_modules
 
 from .support import as_on_stock, isolated, on_autograd_thread, together
@@ -274,3 +275,41 @@ def test_looking_for_other_threads_does_not_deadlock_in_a_collection():
     gc.disable()
     other_threads()
     assert not gc.isenabled()
+
+
+def stack_read_while_its_calls_return(at_collection):
+    """A thread is ten calls deep. During one of the reader's collections it returns, and calls other code."""
+    deep, go_on, elsewhere, done = (threading.Event() for _ in range(4))
+
+    def descend(depth):
+        return descend(depth - 1) if depth else (deep.set(), go_on.wait(TIMEOUT))
+
+    def overwrite(depth, *padding):
+        a = b = c = d = e = f = int
+        return overwrite(depth - 1, a, b, c, d, e, f) if depth else (elsewhere.set(), done.wait(TIMEOUT))
+
+    def collecting(phase, _):
+        if phase == "start" and next(collections) == at_collection:
+            go_on.set()
+            elsewhere.wait(TIMEOUT)
+
+    worker, collections = Worker(lambda: (descend(9), overwrite(30))), itertools.count()
+    assert deep.wait(TIMEOUT)
+    worker.settle(or_stalls=True)
+    top = current_frames()[worker.ident]
+    gc.callbacks.append(collecting)
+    gc.set_threshold(1)
+    names = [frame.f_code.co_name for frame in outwards_from(top)]
+    gc.set_threshold(700)
+    gc.callbacks.pop()
+    go_on.set()
+    done.set()
+    worker.result()
+    return names
+
+
+@isolated()
+def test_another_threads_stack_is_read_whole_though_it_returns_in_a_collection():
+    for at_collection in range(6):
+        names = stack_read_while_its_calls_return(at_collection)
+        assert names[:13] == ["wait", "wait", *["descend"] * 10, "<lambda>"]

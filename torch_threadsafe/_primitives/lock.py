@@ -18,7 +18,7 @@ import torch
 from .._stats import count_wait
 from . import scope
 from .forks import ForkSafeLock
-from .threads import current_frames
+from .threads import current_frames, outwards_from
 
 log = logging.getLogger("torch_threadsafe")
 
@@ -145,7 +145,8 @@ class CompileLock(ForkSafeLock):
     def _report_holder(self, waited: float) -> None:
         holder = self._holder
         frame = current_frames().get(holder) if holder is not None else None
-        stack = traceback.format_stack(frame) if frame else ["(unknown)"]
+        places = [(each, each.f_lineno) for each in outwards_from(frame)]
+        stack = traceback.StackSummary.extract(reversed(places)).format() or ["(unknown)"]
         if len(stack) > 2 * _FRAMES_SHOWN:  # the middle of a compile's stack is Dynamo calling itself
             stack[_FRAMES_SHOWN:-_FRAMES_SHOWN] = ["  ...\n"]
         log.warning(

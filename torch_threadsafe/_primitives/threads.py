@@ -5,7 +5,7 @@ import itertools
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
@@ -48,10 +48,24 @@ def current_frames() -> dict[int, FrameType]:
     return _without_collection(sys._current_frames)
 
 
-def _without_collection(look: Callable[[], _T]) -> _T:
-    """On Python 3.11, `sys._current_frames()` may collect garbage while it holds the lock on the threads.
+def outwards_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """Another thread's `frame` and its callers. Never follow such a frame's `f_back` by hand."""
+    while frame is not None:
+        yield frame
+        frame = _without_collection(partial(getattr, frame, "f_back"))
 
-    A finaliser then hands the GIL to a thread that wants that lock, and that keeps the GIL while it waits.
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """The `f_locals` of another thread's `frame`."""
+    found: dict[str, Any] = _without_collection(partial(getattr, frame, "f_locals"))
+    return found
+
+
+def _without_collection(look: Callable[[], _T]) -> _T:
+    """Python 3.11 may collect garbage half-way through a look at another thread, and so hand over the GIL.
+
+    In `sys._current_frames()`, which holds the lock on the threads, a thread that wants that lock then keeps
+    the GIL for ever. In `f_back` or `f_locals`, the call can return, and its memory is used once it is gone.
     """
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return look()

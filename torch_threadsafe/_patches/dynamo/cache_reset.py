@@ -18,7 +18,7 @@ from ..._primitives.edits import Edits
 from ..._primitives.forks import ForkSafeLock
 from ..._primitives.lock import compile_lock
 from ..._primitives.rewrite import redirect, uses
-from ..._primitives.threads import current_frames
+from ..._primitives.threads import current_frames, locals_of, outwards_from
 from ..cuda_graphs.turns import recording_if_free
 from ..groundwork import LOCK
 from ..groundwork.dynamo_support import C_EVAL_FRAME, STRATEGIES
@@ -94,15 +94,14 @@ def _no_new_calls(eval_frame: Any) -> Iterator[None]:
 
 
 def _compiled_calls_of_others(eval_frame_globals: dict[str, Any]) -> list[FrameType]:
-    calls, tops = [], current_frames()
+    tops = current_frames()
     del tops[threading.get_ident()]  # our own frame would make a cycle, and keep the others' locals alive
-    frame: FrameType | None
-    for frame in tops.values():
-        while frame is not None:
-            if frame.f_globals is eval_frame_globals and frame.f_code.co_name == "compile_wrapper":
-                calls.append(frame)
-            frame = frame.f_back
-    return calls
+    return [
+        frame
+        for top in tops.values()
+        for frame in outwards_from(top)
+        if frame.f_globals is eval_frame_globals and frame.f_code.co_name == "compile_wrapper"
+    ]
 
 
 def _empty(code: CodeType, calls: list[FrameType]) -> None:
@@ -110,7 +109,7 @@ def _empty(code: CodeType, calls: list[FrameType]) -> None:
         guards = entry.guard_manager
         # Any of the calls may be half-way through these guards, so each keeps them alive until it returns.
         for call in calls:
-            call.f_locals.setdefault("_threadsafe_retired", []).append(guards)
+            locals_of(call).setdefault("_threadsafe_retired", []).append(guards)
         if guards.extra_state is not None:
             guards.extra_state.invalidate(entry, Placeholder())
     c_eval_frame = torch._C._dynamo.eval_frame
