@@ -20,22 +20,32 @@ X = torch.ones(3)
 SETTINGS = {
     "settings.set_default_dtype": lambda: torch.set_default_dtype(torch.float64),
     "settings.set_default_tensor_type": lambda: torch.set_default_tensor_type(torch.DoubleTensor),
-    "settings.set_deterministic_debug_mode": lambda: torch.set_deterministic_debug_mode(2),
     "settings.use_deterministic_algorithms": lambda: torch.use_deterministic_algorithms(True),
     "settings.set_float32_matmul_precision": lambda: torch.set_float32_matmul_precision("high"),
     "settings.matmul_flags": lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
 }
+REVERTED = "reverted|Guard failed|state changed"
 
 
-@each_cured_by(SETTINGS, "reverted|Guard failed|state changed")
-def test_setting_beside_compile(step):
+def change_beside_compile(change):
     def settings():
         precision = torch.backends.cuda.matmul.fp32_precision
         return torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), precision
 
     gate, before = Gate(), settings()
-    race(compile_held_in_backend(gate), gate, SETTINGS[step], may_wait=True)
+    race(compile_held_in_backend(gate), gate, change, may_wait=True)
     assert settings() != before, "the setting was reverted"
+
+
+@each_cured_by(SETTINGS, REVERTED)
+def test_setting_beside_compile(step):
+    change_beside_compile(SETTINGS[step])
+
+
+@cured_by("settings.set_deterministic_debug_mode settings.use_deterministic_algorithms", REVERTED)
+def test_debug_mode_beside_compile():
+    """In torch 2.16 the first function calls the second, so either step is enough there."""
+    change_beside_compile(lambda: torch.set_deterministic_debug_mode(2))
 
 
 @isolated()
