@@ -5,6 +5,7 @@ import importlib.util
 import os
 import pkgutil
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -25,6 +26,8 @@ from torch_threadsafe._targets import expects_its_targets
 os.environ["OMP_NUM_THREADS"] = "1"  # for the children: an OpenMP pool does not survive a fork
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
+# The default on free-threaded Python. torch's own context variables then reach the threads of a test.
+INHERITS_CONTEXT = bool(getattr(sys.flags, "thread_inherit_context", False))
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 needs_transformers = pytest.mark.skipif(
     not importlib.util.find_spec("transformers"), reason="needs transformers"
@@ -122,11 +125,11 @@ def cured_by(steps, symptom, *, where=True, **options):
     return decorate
 
 
-def each_cured_by(steps, symptom, **options):
+def each_cured_by(steps, symptom, *, where=True, **options):
     """One test for each of `steps`, which is passed to the function. Skips those that this torch lacks."""
 
     def decorate(function):
-        cures = {step: Cure(Scenario(function, (step,), **options), [step], symptom, True) for step in steps}
+        cures = {step: Cure(Scenario(function, (step,), **options), [step], symptom, where) for step in steps}
 
         @pytest.mark.parametrize("step", cures)
         def test(step):

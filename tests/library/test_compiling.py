@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import importlib
 import pickle
 import sys
@@ -23,6 +24,7 @@ from torch_threadsafe._check import races
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._check.races import Backend, compile_held_in_backend, with_graph_break
 from torch_threadsafe._primitives.lock import compile_lock
+from torch_threadsafe._primitives.threads import FREE_THREADED
 
 from .support import TORCH, as_on_stock, cured_by, isolated, waits_for_the_compile_lock
 
@@ -331,16 +333,23 @@ def fx_leaf(x):
     return x + 2
 
 
-@cured_by("tracebacks", "the process died")
+@cured_by("tracebacks", "the process died", where=not FREE_THREADED)
 def test_stack_is_captured_while_another_thread_drops_one():
-    gate, code = Gate(), compile("CapturedTraceback.extract()", "<generated>", "eval")
-    stacks, watcher = [eval(code, globals())], weakref.ref(code, lambda _: gate())
-    del code
-    dropping = gate.hold(stacks.clear)
+    gate, watchers = Gate(), []
+
+    def capture_and_drop():  # Without the GIL, an object is freed by the thread that made it.
+        code = compile("CapturedTraceback.extract()", "<generated>", "eval")
+        stacks = [eval(code, globals())]
+        watchers.append(weakref.ref(code, lambda _: gate()))
+        del code
+        stacks.clear()
+        gc.collect()  # And only a collection frees code there.
+
+    dropping = gate.hold(capture_and_drop)
     faulthandler.dump_traceback_later(10, exit=True)  # no Python thread can report a freeze
     stack = CapturedTraceback.extract()
     gate.open()
     dropping.result()
-    assert watcher() is None
+    assert watchers[0]() is None
     assert stack.summary()[-1].name == "test_stack_is_captured_while_another_thread_drops_one"
     assert type(pickle.loads(pickle.dumps(stack))) is CapturedTraceback

@@ -259,6 +259,25 @@ def test_looking_for_other_threads_keeps_none_of_their_tensors_alive():
 
 
 @isolated()
+def test_looking_for_other_threads_keeps_no_tensor_alive_afterwards():
+    """Without the GIL, a frame object is freed by the thread that made it, which may be asleep."""
+    inside, go_on = threading.Lock(), threading.Lock()
+    inside.acquire(), go_on.acquire()
+
+    def use_a_tensor():
+        tensor = torch.ones(1)
+        inside.release()
+        assert go_on.acquire(timeout=TIMEOUT)
+        return weakref.ref(tensor)
+
+    worker = Worker(lambda: use_a_tensor()())
+    assert inside.acquire(timeout=TIMEOUT)
+    assert other_threads() == {worker.ident}
+    threading.Timer(0.2, go_on.release).start()  # by when this thread sleeps
+    assert worker.result() is None
+
+
+@isolated()
 def test_looking_for_other_threads_does_not_deadlock_in_a_collection():
     done = threading.Event()
     others = [threading.Thread(target=done.wait, args=(TIMEOUT,), daemon=True) for _ in range(8)]

@@ -10,12 +10,12 @@ from torch_threadsafe._check import races
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._check.races import Backend
 
-from .support import beside, cured_by, each_cured_by, isolated, overlap
+from .support import INHERITS_CONTEXT, beside, cured_by, each_cured_by, isolated, overlap
 
 X = torch.ones(3)
 
 
-@cured_by("config.options", "a thread saw")
+@cured_by("config.options", "a thread saw", where=not INHERITS_CONTEXT)
 def test_config_in_threads():
     races.config_in_threads()
 
@@ -73,7 +73,7 @@ SUMMARIES = {
 }
 
 
-@each_cured_by(SUMMARIES, "stale")
+@each_cured_by(SUMMARIES, "stale", where=not INHERITS_CONTEXT)
 def test_summary_of_the_options_is_never_another_threads(step):
     summary = SUMMARIES[step]
     before = summary()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import queue
-import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,15 @@ from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker, race
 from torch_threadsafe._check.races import Backend
 from torch_threadsafe._primitives import scope
 
-from .support import as_on_stock, cured_by, each_cured_by, isolated, on_autograd_thread, together
+from .support import (
+    INHERITS_CONTEXT,
+    as_on_stock,
+    cured_by,
+    each_cured_by,
+    isolated,
+    on_autograd_thread,
+    together,
+)
 
 OUTSIDE = ("default", 8, False, {})
 INSIDE = ("force_eager", 3, True, {"a": 1})
@@ -89,7 +96,7 @@ def test_block_covers_the_work_that_it_hands_out(step):
     assert all(seen == OUTSIDE for seen in hand_out())
 
 
-@cured_by("handover.threads", "did not reach", where=not getattr(sys.flags, "thread_inherit_context", False))
+@cured_by("handover.threads", "did not reach", where=not INHERITS_CONTEXT)
 def test_block_covers_the_threads_that_it_starts_until_it_ends():
     gate = Gate()
     with blocks():

@@ -40,7 +40,8 @@ class Worker(threading.Thread):
         """Wait until the thread ends or reaches `gate`. False if it does not, or stands still first."""
         deadline, position, polls = time.monotonic() + TIMEOUT, None, 0
         while self.is_alive() and not (gate and gate.reached.is_set()):
-            frame = current_frames().get(self.ident or 0)
+            # Only if needed: on free-threaded Python a look at a thread prolongs the life of its locals.
+            frame = current_frames().get(self.ident or 0) if or_stalls else None
             now = frame and (frame.f_code, frame.f_lasti, id(frame))
             del frame  # or its locals would outlive the call
             position, polls = now, polls + 1 if now == position else 0

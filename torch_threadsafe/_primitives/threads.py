@@ -4,6 +4,7 @@ import gc
 import itertools
 import operator
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,6 +12,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 # Libraries start these on behalf of programs that think of themselves as single-threaded. They never
 # run the program's code.
@@ -81,6 +83,10 @@ def other_threads() -> set[int]:
 
 
 def _running() -> set[int]:
+    if FREE_THREADED:
+        # Here a frame object, and so its locals, would live on until this thread next runs. That can fail
+        # another thread's export. This way also counts native threads that are outside Python just now.
+        return set(sys._current_exceptions())
     # This is `set(sys._current_frames())` without bytecode in between, so that no thread runs while we hold
     # its frame. That would keep its tensors alive too long, which makes a CUDA graph recording fail.
     return _without_collection(map(set, iter(sys._current_frames, None)).__next__)

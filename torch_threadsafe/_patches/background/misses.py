@@ -4,6 +4,7 @@ The worker cannot put an entry into Dynamo's cache without running it. So it lea
 next call that misses, and passes the result's guards, gives it to Dynamo as if it had compiled it itself.
 """
 
+import contextvars
 import logging
 import warnings
 import weakref
@@ -100,6 +101,11 @@ class Background:
         return torch._dynamo.convert_frame.ConvertFrameReturn(eagerly, apply_to_code=False)
 
     def _job(self, code: _Code, key: Hashable, kept: KeptFrame, state: Any) -> Callable[[], None]:
+        callers = contextvars.copy_context()  # From Python 3.14, it can hold the warning filters.
+
+        def fail(cause: str) -> None:
+            callers.run(_fail, code, key, kept, cause)
+
         def job() -> None:
             try:
                 try:
@@ -109,9 +115,9 @@ class Background:
             except Changed as change:
                 code.changes[key] += 1
                 if code.changes[key] >= MOST_CHANGES:
-                    _fail(code, key, kept, f"{change} changed while it compiled, {MOST_CHANGES} times")
+                    fail(f"{change} changed while it compiled, {MOST_CHANGES} times")
             except Exception as error:
-                _fail(code, key, kept, f"{type(error).__name__}: {error}")
+                fail(f"{type(error).__name__}: {error}")
             else:
                 _file(code, key, compiled)
 
