@@ -85,8 +85,10 @@ def other_threads() -> set[int]:
 def _running() -> set[int]:
     if FREE_THREADED:
         # Here a frame object, and so its locals, would live on until this thread next runs. That can fail
-        # another thread's export. This way also counts native threads that are outside Python just now.
-        return set(sys._current_exceptions())
+        # another thread's export. Only for a foreign thread does it take frames to tell if it is in Python.
+        known = set(sys._current_exceptions())
+        if known <= {thread.ident for thread in threading.enumerate() if not is_foreign(thread)}:
+            return known
     # This is `set(sys._current_frames())` without bytecode in between, so that no thread runs while we hold
     # its frame. That would keep its tensors alive too long, which makes a CUDA graph recording fail.
     return _without_collection(map(set, iter(sys._current_frames, None)).__next__)
