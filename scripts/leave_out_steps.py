@@ -17,6 +17,7 @@ def applied_steps() -> list[str]:
     torch_threadsafe.install()
     import_patched_modules()
     steps = {step.name: step for patch in torch_threadsafe.status().values() for step in patch.steps}
+    torch_threadsafe.uninstall()  # or the tests' processes would inherit the steps that cannot be undone
     return [name for name, step in steps.items() if step.state is torch_threadsafe.State.APPLIED]
 
 
