@@ -161,8 +161,11 @@ class RuntimeConfig:
     target_graphs: bool = True
     #: Compile the target's norms and MLPs on a GPU.
     target_compile: bool = True
-    #: Run the target once for a whole row, and not once for each of its documents.
-    target_packing: bool = False
+    #: Run the target once for a whole row, and not once for each of its documents. By default: on a GPU, for
+    #: a small target that allows it.
+    target_packing: bool | None = None
+    #: Replay a drafter's work on a whole row from a CUDA graph. By default: on a GPU, for a small drafter.
+    drafter_graphs: bool | None = None
     #: The most tokens and anchors in a packed row. At least `data.max_length` and `train.anchors`.
     row_tokens: TwoOrMore | None = None
     row_anchors: Count | None = None
@@ -173,6 +176,11 @@ class RuntimeConfig:
     #: Seconds that a thread or process waits for another before the run fails.
     timeout: Annotated[float, Field(gt=0, lt=1e7)] = 3600.0
     threadsafe: bool = True
+
+    @property
+    def streams_are_shared(self) -> bool:
+        """torch hands out a device's 32 streams in turn, so further threads get one that is in use."""
+        return len(self.target_devices) + len(self.drafter_devices) > 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,6 +217,10 @@ class RunConfig:
                 f"drafter.layer_types has {len(self.drafter.layer_types)} entries, "
                 f"but drafter.layers is {self.drafter.layers}"
             )
+        if self.runtime.drafter_graphs and self.runtime.compile_mode == "reduce-overhead":
+            raise UserError("runtime.drafter_graphs and reduce-overhead both record CUDA graphs; choose one")
+        if self.runtime.drafter_graphs and self.runtime.streams_are_shared:
+            raise UserError("runtime.drafter_graphs needs a stream for each thread, so at most 32 threads")
         for key in ("target_devices", "drafter_devices"):
             for name in getattr(self.runtime, key):
                 if not re.fullmatch(r"cpu(:[1-9]?[0-9])?|cuda(:(0|[1-9][0-9]*))?", name):

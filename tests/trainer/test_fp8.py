@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dflash_train.drafter import fp8
+from dflash_train.drafter import fp8, objective
 from dflash_train.errors import UserError
 from tests.trainer.runs import finished, losses, tiny, train
 
@@ -25,6 +25,19 @@ def test_a_product_and_its_gradients_are_near_the_exact_ones_at_any_scale(size):
         assert 0.01 < (found.double() - expected).norm() / expected.norm() < 0.08
 
 
+def test_the_head_gives_nearly_the_exact_loss_and_gradient_for_long_rows_and_light_slots():
+    generator = torch.Generator().manual_seed(0)
+    states, head, common = (torch.randn(rows, 64, generator=generator) for rows in (33, 512, 1))
+    head = head / 4 + 10 * common
+    labels, weights = torch.arange(33), torch.logspace(0, -9, 33)
+    (losses, _, gradients), (exact_losses, _, exact) = (
+        objective.score_states(states, scoring, labels, weights, chunk=20, with_gradient=True)
+        for scoring in (fp8.Head.of(head), head)
+    )
+    assert 0 < (losses - exact_losses).abs().max() < 0.3
+    assert ((gradients - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.15
+
+
 def test_zeros_stay_zeros():
     assert not fp8.linear(torch.zeros(16, 16), torch.ones(16, 16)).any()
 
@@ -40,7 +53,7 @@ def test_the_operands_are_laid_out_as_cublas_needs():
 
 def test_a_device_that_gets_them_wrong_is_refused(monkeypatch):
     monkeypatch.setattr(
-        torch, "_scaled_mm", lambda a, b, *scales, out_dtype: a.to(out_dtype) @ b.to(out_dtype)
+        torch, "_scaled_mm", lambda a, b, *_, out_dtype, **__: a.to(out_dtype) @ b.to(out_dtype)
     )
     with pytest.raises(UserError, match="wrong results on cpu"):
         fp8.check_works(torch.device("cpu"), torch.float32)

@@ -16,8 +16,8 @@ STEPS = 8
 RAGGED = ["--set", "train.anchors=64", "--set", "runtime.row_anchors=96"]
 # The context, the layer, the final norm, a chunk of the loss, and the update (the smallest tensors apart).
 GRAPHS = 6
-# Besides: the selector, the teacher's chunk, and the target's attention (rows of one tile apart).
-UPGRADED_GRAPHS = GRAPHS + 4
+# Besides: the selector, the teacher's chunk, and the target's attention.
+UPGRADED_GRAPHS = GRAPHS + 3
 
 
 def printed(output, key):
@@ -108,5 +108,5 @@ def test_five_and_three_threads_train_in_bfloat16_for_100_steps(mode, tmp_path):
     assert losses(tmp_path)[-1] < losses(tmp_path)[0] - 1
     replays = printed(output, "replays")["replays"]
     by_drafters = [replays.get(f"drafter-{index}", 0) for index in range(3)]
-    # Four parts, forward and backward, for at least one row a step.
-    assert min(by_drafters) > 7 * 100 if mode == "reduce-overhead" else not any(by_drafters), replays
+    # A row a step, less the first of each shape. Under reduce-overhead: four parts, forward and backward.
+    assert min(by_drafters) > (7 * 100 if mode == "reduce-overhead" else 60), replays

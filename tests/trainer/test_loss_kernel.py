@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dflash_train.drafter import objective
+from dflash_train.drafter import fp8, objective
 from tests.trainer.runs import finished
 
 pytest.importorskip("triton")
@@ -36,3 +36,17 @@ def test_in_the_interpreter(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_on_a_gpu(dtype):
     assert_matches_plain("cuda", dtype)
+
+
+@pytest.mark.gpu
+def test_with_an_fp8_head():
+    from dflash_train.drafter import loss_kernel
+
+    generator = torch.Generator().manual_seed(0)
+    hidden, head = (torch.randn(n, 32, generator=generator).cuda().bfloat16() for n in (5, 20_000))
+    arguments = hidden, fp8.Head.of(head), torch.arange(5).cuda(), torch.full((5,), fp8.GAIN).cuda()
+    for ours, plain in zip(
+        loss_kernel.score_chunk(*arguments), objective.score_chunk(*arguments), strict=True
+    ):
+        assert ours.dtype == plain.dtype
+        assert (ours.float() - plain.float()).norm() < 0.01 * plain.float().norm()

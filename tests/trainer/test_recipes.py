@@ -37,6 +37,7 @@ def unbroken(tmp_path_factory):
     "flags",
     [
         ONE_AND_ONE,
+        ["--set", "runtime.drafter_graphs=true"],
         ["--target-devices", "cpu:0,cpu:1", "--drafter-devices", "cpu:2,cpu:3,cpu:4"],
         [
             "--set",

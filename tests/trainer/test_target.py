@@ -121,6 +121,28 @@ def test_a_leak_between_packed_documents_stops_the_run_before_it_starts(monkeypa
         packed(FAMILIES["llama"])
 
 
+@pytest.mark.gpu
+def test_by_default_a_small_target_is_packed_or_says_why_not(monkeypatch):
+    def on_gpu():
+        decoder = truncate(load_target(TargetConfig(random=FAMILIES["llama"])), TAPS)
+        target = TappedTarget(
+            decoder, TAPS, torch.device("cuda:0"), tiny_config("runtime.compile_mode=default")
+        )
+        features = Features(torch.zeros(66, 64), torch.zeros(3, 32))
+        target.fill(row, features)
+        return target, features.tapped
+
+    documents = [Document(np.arange(n), np.ones(n, bool), np.array([2])) for n in (21, 40, 5)]
+    row, mask = pack_row(documents, 4, 7.0, Padding()), Packer._mask
+    together, states = on_gpu()
+    assert (together.computed_tokens(row), together.unpacked_because) == (256, None)
+    monkeypatch.setattr(Packer, "_mask", lambda self, at, window: mask(self, at + len(at), window))
+    apart, expected = on_gpu()
+    assert apart.computed_tokens(row) == 3 * 128
+    assert "other states" in apart.unpacked_because
+    torch.testing.assert_close(states, expected, atol=1e-4, rtol=1e-3)
+
+
 def test_layers_after_the_last_tap_are_neither_kept_nor_run():
     model, ran = load_target(TargetConfig(random=FAMILIES["llama"])), []
     decoder = truncate(model, TAPS)

@@ -9,13 +9,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash_train.drafter.objective import top_tokens
+from dflash_train.drafter.objective import Head, logits_of, top_tokens
 
 _BLOCK, _WARPS = 2048, 4
 
 
 @triton.jit
-def _cross_entropy(logits, labels, weights, losses, likeliest, VOCAB: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _cross_entropy(  # type: ignore[no-untyped-def]
+    logits, labels, weights, losses, likeliest, gradients, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+):
     slot = tl.program_id(0).to(tl.int64)
     row = logits + slot * VOCAB
     label, weight = tl.load(labels + slot).to(tl.int32), tl.load(weights + slot)
@@ -38,18 +40,19 @@ def _cross_entropy(logits, labels, weights, losses, likeliest, VOCAB: tl.constex
         values = tl.load(row + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
         first_peak = tl.minimum(first_peak, tl.where(values == peak, tokens, VOCAB))
         gradient = (tl.exp(values - log_total) - tl.where(tokens == label, 1.0, 0.0)) * weight
-        tl.store(row + tokens, gradient, tokens < VOCAB)
+        tl.store(gradients + slot * VOCAB + tokens, gradient, tokens < VOCAB)
     tl.store(likeliest + slot, tl.min(first_peak))
 
 
 def score_chunk(
-    hidden: Tensor, head: Tensor, labels: Tensor, weights: Tensor, top_k: int = 0
+    hidden: Tensor, head: Head, labels: Tensor, weights: Tensor, top_k: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    logits = hidden @ head.T
+    logits = logits_of(hidden, head)
     candidates = top_tokens(logits, top_k) if top_k else None  # before the kernel overwrites the logits
     losses, likeliest = torch.empty_like(weights), torch.empty_like(labels)
+    gradients = logits if head.dtype == logits.dtype else torch.empty_like(logits, dtype=head.dtype)
     with torch.cuda.device_of(logits):
         _cross_entropy[(len(logits),)](
-            logits, labels, weights, losses, likeliest, len(head), _BLOCK, num_warps=_WARPS
+            logits, labels, weights, losses, likeliest, gradients, logits.shape[1], _BLOCK, num_warps=_WARPS
         )
-    return losses, likeliest if candidates is None else candidates, logits
+    return losses, likeliest if candidates is None else candidates, gradients

@@ -13,6 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash_train.drafter import fp8
+
+Head = Tensor | fp8.Head
 Score = Callable[..., tuple[Tensor, Tensor, Tensor]]
 _GROUP = 128
 
@@ -54,20 +57,24 @@ def top_tokens(logits: Tensor, count: int) -> Tensor:
     return tokens
 
 
+def logits_of(hidden: Tensor, head: Head) -> Tensor:
+    return head.logits(hidden) if isinstance(head, fp8.Head) else hidden @ head.T
+
+
 def score_chunk(
-    hidden: Tensor, head: Tensor, labels: Tensor, weights: Tensor, top_k: int = 0
+    hidden: Tensor, head: Head, labels: Tensor, weights: Tensor, top_k: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For N slots: cross-entropy [N], the most likely token [N], and d(weighted loss)/d(logits) [N, V].
 
     With `top_k`, that many of the likeliest tokens [N, K] take the place of the one.
     """
-    logits = (hidden @ head.T).float()
+    logits = logits_of(hidden, head).float()
     peak, likeliest = logits.max(dim=-1, keepdim=True)
     log_total = peak + (logits - peak).exp().sum(dim=-1, keepdim=True).log()
-    is_label = torch.arange(len(head), device=head.device) == labels[:, None]
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
     losses = (log_total - logits.gather(1, labels[:, None]))[:, 0]
     gradient = ((logits - log_total).exp() - is_label.float()) * weights[:, None]
-    return losses, top_tokens(logits, top_k) if top_k else likeliest[:, 0], gradient.to(hidden.dtype)
+    return losses, top_tokens(logits, top_k) if top_k else likeliest[:, 0], gradient.to(head.dtype)
 
 
 def dpace_weights(losses: Tensor, counted: Tensor, alpha: float) -> Tensor:
@@ -79,7 +86,7 @@ def dpace_weights(losses: Tensor, counted: Tensor, alpha: float) -> Tensor:
 @torch.no_grad()
 def score_states(
     states: Tensor,
-    head: Tensor,
+    head: Head,
     labels: Tensor,
     weights: Tensor,
     *,
@@ -95,9 +102,14 @@ def score_states(
         part, part_labels, part_weights = (
             tensor[start : start + chunk].detach() for tensor in (states, labels, weights)
         )
-        part_losses, part_likeliest, logit_gradient = score(part, head, part_labels, part_weights)
-        if with_gradient:
-            torch.mm(logit_gradient, head, out=gradients[start : start + chunk])
+        out = gradients[start : start + chunk]
+        # A light slot's gradient would vanish in FP8, so there the weights come after the product.
+        early = torch.full_like(part_weights, fp8.GAIN) if isinstance(head, fp8.Head) else part_weights
+        part_losses, part_likeliest, logit_gradient = score(part, head, part_labels, early)
+        if with_gradient and isinstance(head, fp8.Head):
+            torch.mul(head.to_states(logit_gradient, out.dtype), part_weights[:, None], out=out)
+        elif with_gradient and isinstance(head, Tensor):
+            torch.mm(logit_gradient, head, out=out)
         del logit_gradient
         losses.append(part_losses)
         likeliest.append(part_likeliest)
@@ -107,7 +119,7 @@ def score_states(
 @torch.no_grad()
 def block_loss(
     hidden: Tensor,
-    head: Tensor,
+    head: Head,
     labels: Tensor,
     weights: Tensor,
     *,

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from dflash_train.config import RunConfig, RuntimeConfig
 from dflash_train.devices import upload
 from dflash_train.devices.compiling import Compiler
+from dflash_train.devices.graphs import LAUNCH_BOUND_SIZE, ShapeGraphs
 from dflash_train.drafter import fp8, masks
 from dflash_train.drafter.attention import TILE, Mask
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.dflash2 import Selector
 from dflash_train.drafter.model import Drafter
-from dflash_train.drafter.objective import Score, Totals, block_loss, score_chunk, score_states
+from dflash_train.drafter.objective import Head, Score, Totals, block_loss, score_chunk, score_states
 from dflash_train.drafter.rows import Document, Padding, Row, default_gamma, pack_row, round_up
 from dflash_train.errors import UserError
 
@@ -31,6 +32,18 @@ class Features(NamedTuple):
 
     def cut_to(self, row: Row) -> "Features":
         return Features(self.tapped[: row.tokens].detach(), self.anchor_embeddings[: len(row.anchors)])
+
+
+class _RowTensors(NamedTuple):
+    """A `Row` on the device. What follows from these is the device's work alone, and can be recorded."""
+
+    positions: Tensor
+    masks: dict[str, Mask]  # by type of layer
+    labels: Tensor
+    weights: Tensor
+    predecessors: Tensor
+    input_ids: Tensor
+    anchors: Tensor
 
 
 class Borrowed(NamedTuple):
@@ -52,6 +65,14 @@ def uses_flex(runtime: RuntimeConfig, device: torch.device) -> bool:
     return runtime.attention != "dense" and flex_trains_on(device)
 
 
+def uses_graphs(runtime: RuntimeConfig, config: DrafterConfig, device: torch.device) -> bool:
+    if runtime.drafter_graphs is not None:
+        return runtime.drafter_graphs
+    can_record = runtime.threadsafe and runtime.compile_mode not in ("none", "reduce-overhead")
+    can_record &= not runtime.streams_are_shared
+    return can_record and device.type == "cuda" and config.hidden_size <= LAUNCH_BOUND_SIZE
+
+
 class Replica:
     def __init__(
         self,
@@ -67,6 +88,9 @@ class Replica:
         self.totals = torch.zeros(len(Totals._fields), device=self.device)
         self._run = run
         self._head = nn.Parameter(borrowed.head, requires_grad=False)
+        self._scoring_head: Head = self._head
+        if run.runtime.fp8 and len(self._head) % fp8.MULTIPLE == 0:
+            self._scoring_head = fp8.Head.of(self._head)
         self._mask_embedding = borrowed.mask_embedding
         self._compiler = Compiler(run.runtime, self.device)
         self._score: Score = partial(self._compiler.run, score_chunk)
@@ -82,13 +106,21 @@ class Replica:
             self.padding = Padding(tokens=TILE, blocks=blocks, least_blocks=TILE // config.block_size + 1)
         elif run.runtime.fp8:
             self.padding = Padding(tokens=fp8.MULTIPLE, blocks=fp8.MULTIPLE)
+        self._graphs: ShapeGraphs | None = None
         if self._compiler.uses_cuda_graphs:
-            # Every shape is recorded apart, so allow only eight.
-            self.padding = Padding(
-                tokens=round_up(math.ceil(run.row_tokens / 4), self.padding.tokens),
-                blocks=round_up(math.ceil(run.row_anchors / 2), self.padding.blocks),
-                least_blocks=self.padding.least_blocks,
-            )
+            self._allow_sizes(tokens=4, blocks=2)
+        elif uses_graphs(run.runtime, config, self.device):
+            self._allow_sizes(tokens=4, blocks=8)
+            self._graphs = ShapeGraphs(self._add, self.device)
+            self.reset()
+
+    def _allow_sizes(self, *, tokens: int, blocks: int) -> None:
+        """Every shape is recorded apart, so pad rows to only that many sizes of each kind."""
+        self.padding = Padding(
+            tokens=round_up(math.ceil(self._run.row_tokens / tokens), self.padding.tokens),
+            blocks=round_up(math.ceil(self._run.row_anchors / blocks), self.padding.blocks),
+            least_blocks=self.padding.least_blocks,
+        )
 
     def pack(self, documents: list[Document]) -> Row:
         block_size = self.drafter.config.block_size
@@ -105,44 +137,52 @@ class Replica:
 
     def block_hidden(self, row: Row, features: Features) -> Tensor:
         """The drafter's output for every slot: [A*B, H]."""
-        config = self.drafter.config
-        tapped, anchor_embeddings = features.cut_to(row)
-        tapped = tapped[:, : config.tapped_size].detach()
-        blocks = self._mask_embedding.repeat(len(row.anchors) * config.block_size, 1)
-        blocks[:: config.block_size] = anchor_embeddings
-        by_type = {
-            layer_type: self._build_mask(row, config.window(layer_type), self.device, config.two_way)
-            for layer_type in dict.fromkeys(config.layer_types)
-        }
-        # The first layer's input needs no gradient, but without one that layer would be compiled apart.
-        blocks.requires_grad_()
-        run = partial(self._compiler.run, graphed=True)
-        hidden: Tensor = self.drafter(tapped, blocks, upload(row.positions, self.device), by_type, run)
-        return hidden
+        return self._hidden(self._upload(row), features.cut_to(row))
 
     def add_row(self, row: Row, features: Features, *, train: bool) -> None:
         """Add the row to `totals` and, if `train`, the gradient of its weighted sum to `gradients`."""
         if self._compiler.uses_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        # Held-out rows also run with gradients on, which spares compiling everything a second time.
-        hidden = self.block_hidden(row, features)
-        recipe, selector, labels = (
-            self._run.train,
-            self.drafter.candidate_selector,
-            upload(row.labels, self.device),
+        (self._graphs or self._add)(self._upload(row), features.cut_to(row), train=train)
+
+    def _upload(self, row: Row) -> _RowTensors:
+        config = self.drafter.config
+        by_type = {
+            layer_type: self._build_mask(row, config.window(layer_type), self.device, config.two_way)
+            for layer_type in dict.fromkeys(config.layer_types)
+        }
+        arrays = row.labels, row.weights, row.predecessors.ravel(), row.input_ids, row.anchors
+        return _RowTensors(
+            upload(row.positions, self.device), by_type, *(upload(array, self.device) for array in arrays)
         )
+
+    def _hidden(self, row: _RowTensors, features: Features) -> Tensor:
+        config = self.drafter.config
+        tapped = features.tapped[:, : config.tapped_size].detach()
+        blocks = self._mask_embedding.repeat(len(row.anchors) * config.block_size, 1)
+        blocks[:: config.block_size] = features.anchor_embeddings
+        # The first layer's input needs no gradient, but without one that layer would be compiled apart.
+        blocks.requires_grad_()
+        run = partial(self._compiler.run, graphed=True)
+        hidden: Tensor = self.drafter(tapped, blocks, row.positions, row.masks, run)
+        return hidden
+
+    def _add(self, row: _RowTensors, features: Features, *, train: bool) -> None:
+        # Held-out rows also run with gradients on, which spares compiling everything a second time.
+        hidden = self._hidden(row, features)
+        recipe, selector = self._run.train, self.drafter.candidate_selector
         # On this thread: autograd's one thread per device would queue replicas behind each other.
         with torch.autograd.set_multithreading_enabled(False):
             totals, gradient = block_loss(
                 hidden.detach(),
-                self._head,
-                labels,
-                upload(row.weights, self.device),
+                self._scoring_head,
+                row.labels,
+                row.weights,
                 chunk=self._run.runtime.loss_chunk,
                 with_gradient=train,
                 score=self._score if selector is None else partial(self._score_candidates, selector.top_k),
                 dpace_alpha=recipe.dpace_alpha if recipe.slot_weights == "dpace" else None,
-                select=None if selector is None else partial(self._select, row, labels),
+                select=None if selector is None else partial(self._select, row),
                 teacher_gradients=self._teacher_gradients(row, features)
                 if train and recipe.distillation
                 else None,
@@ -154,29 +194,28 @@ class Replica:
     def _score_candidates(self, top_k: int, *chunk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self._score(*chunk, top_k)
 
-    def _select(self, row: Row, labels: Tensor, states: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
-        predecessors = upload(row.predecessors.ravel(), self.device)
-        arguments = states, self._head, predecessors, candidates, labels.flatten().detach()
+    def _select(self, row: _RowTensors, states: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        arguments = states, self._head, row.predecessors, candidates, row.labels.flatten().detach()
         scored: tuple[Tensor, Tensor] = self._compiler.run(
             Selector.score, self.drafter.candidate_selector, *arguments
         )
         return scored
 
-    def _teacher_gradients(self, row: Row, features: Features) -> Tensor:
+    def _teacher_gradients(self, row: _RowTensors, features: Features) -> Tensor:
         """They are computed once a token, however many blocks cover it."""
-        states = features.tapped[: row.tokens, self.drafter.config.tapped_size :].contiguous()
+        states = features.tapped[:, self.drafter.config.tapped_size :].contiguous()
         *_, gradients = score_states(
             states,
-            self._head,
-            upload(np.roll(row.input_ids, -1), self.device),
-            torch.full((row.tokens,), self._run.train.distillation, device=self.device),
+            self._scoring_head,
+            row.input_ids.roll(-1),
+            torch.full((len(states),), self._run.train.distillation, device=self.device),
             chunk=self._run.runtime.loss_chunk,
             with_gradient=True,
             score=self._score,
         )
         # The target predicts the label of slot k from the position before it.
-        positions = (row.anchors[:, None] + np.arange(row.block_size - 1)).clip(max=row.tokens - 1)
-        return gradients.index_select(0, upload(positions.ravel(), self.device))
+        positions = row.anchors[:, None] + torch.arange(row.labels.shape[1], device=self.device)
+        return gradients.index_select(0, positions.flatten().clamp(max=len(states) - 1))
 
     def gradients(self) -> dict[str, Tensor]:
         return {
@@ -186,10 +225,12 @@ class Replica:
 
     def reset(self) -> None:
         self.totals.zero_()
-        if self._compiler.uses_cuda_graphs:
+        if self._graphs or self._compiler.uses_cuda_graphs:
             # Autograd would adopt a graph's output as `.grad`, and the next replay would overwrite it.
-            for parameter, gradient in zip(self.drafter.parameters(), self.gradients().values(), strict=True):
-                parameter.grad = gradient.zero_()
+            gradients = list(self.gradients().values())
+            torch._foreach_zero_(gradients)
+            for parameter, gradient in zip(self.drafter.parameters(), gradients, strict=True):
+                parameter.grad = gradient
         else:
             self.drafter.zero_grad()
 

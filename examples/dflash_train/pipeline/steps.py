@@ -84,6 +84,8 @@ class Trainer:
             for device in dict.fromkeys(placement.targets):
                 tell(f"Setting up the target's first {layers} layers on {device}.")
                 targets[device] = TappedTarget(decoder, config.target_layer_ids, device, run)
+                if reason := targets[device].unpacked_because:
+                    tell(f"It reads one document at a time, since {reason}.")
             self.targets = [targets[device] for device in placement.targets]
         with explaining_out_of_memory("setting up the drafters", DRAFTER_REMEDIES):
             self.optimiser = ShardedAdamW(run, weights, placement.drafters, dtype, world)

@@ -29,7 +29,7 @@ from dflash_train.target.tapping import TappedTarget
 TARGET_REMEDIES = "lower data.max_length, or keep runtime.target_devices and runtime.drafter_devices apart"
 DRAFTER_REMEDIES = (
     "lower train.anchors (and runtime.row_anchors), runtime.loss_chunk, runtime.queue_depth or "
-    "data.max_length, or spread runtime.drafter_devices over more GPUs"
+    "data.max_length, set runtime.drafter_graphs=false, or spread runtime.drafter_devices over more GPUs"
 )
 _JOBS_AHEAD = 4
 _JOIN_SECONDS = 30

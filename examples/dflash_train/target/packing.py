@@ -46,22 +46,27 @@ def _attention(
     return attend_within(*by_token, window.size, scaling)[None].contiguous(), None
 
 
-def cannot_pack(reason: str) -> UserError:
-    return UserError(
-        f"this target cannot read several documents at once, since {reason}; unset runtime.target_packing"
-    )
+class CannotPack(UserError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"this target cannot read several documents at once, since {reason}; unset runtime.target_packing"
+        )
+        self.reason = reason
+
+
+cannot_pack = CannotPack
 
 
 def _check_packable(decoder: Any) -> None:
     config = decoder.config
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise cannot_pack(f"it has {min(others)} layers")
+        raise CannotPack(f"it has {min(others)} layers")
     if not (decoder._supports_sdpa and decoder.is_backend_compatible()):
-        raise cannot_pack("its attention cannot be replaced")
+        raise CannotPack("its attention cannot be replaced")
     rope = getattr(config, "rope_parameters", None) or {}
     for table in (rope, *rope.values()):  # Some targets have a table for each type of layer.
         if isinstance(table, dict) and table.get("rope_type") in ("dynamic", "longrope"):
-            raise cannot_pack("its rotary frequencies follow the longest of them")
+            raise CannotPack("its rotary frequencies follow the longest of them")
 
 
 class Packer:

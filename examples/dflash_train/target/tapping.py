@@ -21,11 +21,12 @@ from transformers.masking_utils import sdpa_mask
 from dflash_train.config import RunConfig
 from dflash_train.devices import frozen_on, transfer, upload
 from dflash_train.devices.compiling import allow_recompiles_per_device
+from dflash_train.devices.graphs import LAUNCH_BOUND_SIZE
 from dflash_train.drafter.replica import Features
 from dflash_train.drafter.rows import Ints, Row, round_up
 from dflash_train.target.graphs import Graphs
 from dflash_train.target.loading import decoder_layers
-from dflash_train.target.packing import Packer, cannot_pack
+from dflash_train.target.packing import CannotPack, Packer
 
 #: On a GPU, lengths are padded to a multiple of this, so that the target meets few shapes.
 LENGTH_STEP = 128
@@ -99,23 +100,25 @@ class TappedTarget:
         self._pads = device.type == "cuda"
         self._packer: Packer | None = None
         self._graphs: Graphs | None = None
-        if run.runtime.target_packing:
-            trial = self._trial_documents(run.data.max_length)
-            alone = [self.states(upload(ids, device)) for ids in trial]
-            self._packer = Packer(self._decoder, run.runtime, device)
-            self._longest = round_up(run.row_tokens, LENGTH_STEP)
-            self._pads |= self._packer.uses_flex
-        if device.type == "cuda":
-            if run.runtime.target_compile and run.runtime.compile_mode != "none":
-                self._compile_small_modules()
-            if run.runtime.target_graphs:
-                lengths = {self.padded_length(n) for n in range(1, self._longest + 1, LENGTH_STEP)}
-                own_workspace = run.runtime.compile_mode == "reduce-overhead"
-                self._graphs = Graphs(self._pass, sorted(lengths, reverse=True), device, own_workspace)
-        if self._packer:
-            self._check_packed(trial, alone)
+        #: Why packing, which was left to the default, was tried and given up.
+        self.unpacked_because: str | None = None
+        on_gpu, compiles = device.type == "cuda", run.runtime.compile_mode != "none"
+        if on_gpu and compiles and run.runtime.target_compile:
+            self._compile_small_modules()
+        packs = run.runtime.target_packing
+        if packs is None:
+            is_small = self._embedding.shape[1] <= LAUNCH_BOUND_SIZE
+            packs = on_gpu and compiles and is_small and run.runtime.attention != "dense"
+        if packs:
+            self._try_packing(run)
+        if on_gpu and run.runtime.target_graphs:
+            lengths = {self.padded_length(n) for n in range(1, self._longest + 1, LENGTH_STEP)}
+            own_workspace = run.runtime.compile_mode == "reduce-overhead"
+            self._graphs = Graphs(self._pass, sorted(lengths, reverse=True), device, own_workspace)
 
     def padded_length(self, length: int) -> int:
+        if self._packer and self._packer.uses_flex:  # A single tile would be compiled apart.
+            return max(round_up(length, LENGTH_STEP), 2 * LENGTH_STEP)
         return min(round_up(length, LENGTH_STEP), self._longest) if self._pads else length
 
     def computed_tokens(self, row: Row) -> int:
@@ -157,6 +160,22 @@ class TappedTarget:
         else:
             transfer(self._pass(padded)[: len(destination)], destination)
 
+    def _try_packing(self, run: RunConfig) -> None:
+        trial, attention = (
+            self._trial_documents(run.data.max_length),
+            self._decoder.config._attn_implementation,
+        )
+        alone, longest = [self.states(upload(ids, self.device)) for ids in trial], self._longest
+        try:
+            self._packer = Packer(self._decoder, run.runtime, self.device)
+            self._longest = round_up(run.row_tokens, LENGTH_STEP)
+            self._check_packed(trial, alone)
+        except CannotPack as refusal:
+            if run.runtime.target_packing:
+                raise
+            self._packer, self._longest, self.unpacked_because = None, longest, refusal.reason
+            self._decoder.set_attn_implementation(attention)
+
     def _trial_documents(self, longest: int) -> list[Ints]:
         """One that crosses a tile, and a short one behind it, in which a leak would show most."""
         generator, sizes = np.random.default_rng(0), (LENGTH_STEP + 2, 16)
@@ -164,11 +183,15 @@ class TappedTarget:
 
     def _check_packed(self, documents: Sequence[Ints], alone: Sequence[Tensor]) -> None:
         packed = torch.zeros_like(torch.cat(list(alone)))
-        self._tap(documents, packed)
+        try:
+            self._tap(documents, packed)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise CannotPack(f"flex_attention cannot be compiled for it ({cause})") from error
         for found, expected in zip(packed.split(list(map(len, alone))), alone, strict=True):
             errors = (found - expected).float().norm(dim=1) / expected.float().norm(dim=1)
             if not errors.mean() < torch.finfo(packed.dtype).eps ** 0.5:
-                raise cannot_pack("a document then gets other states than it gets alone")
+                raise CannotPack("a document then gets other states than it gets alone")
 
     def _compile_small_modules(self) -> None:
         """Norms and MLPs are most of the target's memory traffic, and compile alike in every architecture."""
