@@ -7,7 +7,7 @@ import torch
 from common import DEVICE, print_profile, release_memory, serve, settings_for, time_step, wait_for_turn
 
 import torch_threadsafe
-from dflash_train.devices import compute_dtype
+from dflash_train.devices import compute_dtype, own_stream
 from dflash_train.devices.processes import World
 from dflash_train.drafter.model import initial_weights
 from dflash_train.drafter.objective import Totals
@@ -96,11 +96,12 @@ def measure(size, products=None):
     run, config = settings_for(size, runtime={"fp8": products == "fp8"})
     rehearse(run, config)
     wait_for_turn()
-    drafting = Drafting(run, config)
-    result = time_step(drafting.step)
-    print_profile(drafting.step)
-    release_memory()
-    return result | check_against_plain(drafting)
+    with own_stream(DEVICE):
+        drafting = Drafting(run, config)
+        result = time_step(drafting.step)
+        print_profile(drafting.step)
+        release_memory()
+        return result | check_against_plain(drafting)
 
 
 if __name__ == "__main__":
