@@ -19,7 +19,14 @@ from pathlib import Path
 
 GROUPS = {
     # speculators comes first because it alone holds its memory while it waits.
-    "step-8b": ["peers speculators 8b", "peers specforge 8b", "step 8b", "step 8b fp8"],
+    "step-8b": [
+        "peers speculators 8b",
+        "peers specforge 8b",
+        "step 8b",
+        "step 8b fp8",
+        "step 8b graphs",
+        "step 8b recipe-2",
+    ],
     "step-27b": ["peers specforge 27b", "step 27b"],
     "roles": ["roles 27b"],
     "threads": ["threads 8b {steps}"],
@@ -78,9 +85,12 @@ def measure(workers, timeout):
             worker.stop()
 
 
-def report_step(size, ours, results, fp8):
-    print(f"\nOne drafter step, {size} sizes{', FP8' if fp8 else ''}: 3072 tokens, 512 anchors, median of 15")
+def report_step(size, ours, results, variant):
+    print(f"\nOne drafter step, {size} sizes{variant}: 3072 tokens, 512 anchors, median of 15")
     print(f"  dflash-train            {ours['ms']:6.1f} ms  {ours['peak_gib']:5.1f} GiB")
+    print(f"  its update alone        {ours['update_ms']:6.1f} ms")
+    if "agrees" not in ours:  # Another model than the peers'.
+        return
     peers = {}
     for peer in ("specforge", "speculators"):
         if theirs := results.get(f"peers {peer} {size}"):
@@ -140,11 +150,11 @@ def report_roles(result):
 def report(names, results):
     print(*{f"{result['device']}, torch {result['torch']}" for result in results.values()})
     for name in names:
-        script, size = name.split()[:2]
+        script, size, *variant = name.split()
         if name not in results:
             print(f"\nFAILED: {name}")
         elif script == "step":
-            report_step(size, results[name], results, name.endswith("fp8"))
+            report_step(size, results[name], results, "".join(f", {word}" for word in variant))
         elif script in ("threads", "roles"):
             {"threads": report_threads, "roles": report_roles}[script](results[name])
 

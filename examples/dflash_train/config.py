@@ -10,7 +10,7 @@ import os
 import re
 import tomllib
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -43,6 +43,12 @@ JsonTable = Annotated[
     dict[str, Any], AfterValidator(lambda table: json.loads(json.dumps(table, default=str)))
 ]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+#: A set of defaults that never changes, so that stored settings keep their meaning. 1 is the DFlash paper's.
+Recipe = Literal[1, 2]
+
+_RECIPE_2 = {"drafter": {"architecture": "dflash2"}, "train": {"slot_weights": "dpace", "optimiser": "muon"}}
+# A recipe leaves the key on the left alone if the one on the right is given, which it would override.
+_YIELDS_TO = {"drafter.architecture": "drafter.init_from", "train.slot_weights": "train.gamma"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -251,20 +257,47 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESET_FOLDER.glob("*.toml"))
 
 
-def read_preset(name: str) -> Settings:
+def read_preset(name: str, recipe: int = 1, given: Collection[str] = ()) -> Settings:
+    """A preset's settings under `recipe`. `given` names those, as ``table.key``, that will be laid on top."""
     if name not in preset_names():
         raise UserError(f"there is no preset {name!r}; the presets are {', '.join(preset_names())}")
-    return read_settings(PRESET_FOLDER / f"{name}.toml")
+    settings = _read_toml(PRESET_FOLDER / f"{name}.toml")
+    changes = settings.pop("recipe-2", {})
+    return merge(settings, _under(recipe, changes, given))
 
 
-def read_settings(path: Path) -> Settings:
-    """Read a TOML file, on top of the preset that its ``preset`` key names, if it has one."""
+def recipe_defaults(recipe: int, given: Collection[str] = ()) -> Settings:
+    """What takes the place of a preset when none is named."""
+    return _under(recipe, _RECIPE_2, given)
+
+
+def read_settings(path: Path, recipe: int | None = None, given: Collection[str] = ()) -> Settings:
+    """Read a TOML file, on top of what its ``preset`` and ``recipe`` keys name. `recipe` replaces the latter."""
+    settings = _read_toml(path)
+    preset, own_recipe = settings.pop("preset", None), checked("recipe", settings.pop("recipe", 1), Recipe)
+    recipe, given = recipe or own_recipe, {*given, *names_in(merge({}, settings, relative_to=path.parent))}
+    base = recipe_defaults(recipe, given) if preset is None else read_preset(preset, recipe, given)
+    return merge(base, settings, relative_to=path.parent)
+
+
+def names_in(settings: Settings) -> list[str]:
+    return [f"{table}.{key}" for table, values in settings.items() for key in values]
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read the config {path}: {error}") from error
-    base = read_preset(settings.pop("preset")) if "preset" in settings else {}
-    return merge(base, settings, relative_to=path.parent)
+
+
+def _under(recipe: int, changes: Settings, given: Collection[str]) -> Settings:
+    """What `recipe` takes of recipe 2's `changes`."""
+    return {
+        table: {key: value for key, value in values.items() if _YIELDS_TO.get(f"{table}.{key}") not in given}
+        for table, values in changes.items()
+        if recipe == 2
+    }
 
 
 def parse_assignment(text: str) -> Settings:

@@ -3,6 +3,7 @@
 import argparse
 import os
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, get_args
 
@@ -16,6 +17,7 @@ from dflash_train.output.folder import RunFolder
 _KEPT_ON_RESUME = ("target", "drafter", "train")
 # The target may move: its weights are compared, and not its name.
 _MAY_CHANGE_ON_RESUME = {"target.model", "train.max_steps", "train.epochs", "drafter.init_from"}
+_RECIPES: tuple[int, ...] = get_args(config.Recipe)
 
 
 def _comma_list(text: str) -> list[str]:
@@ -31,6 +33,12 @@ def add_parser(subparsers: Any) -> None:
         "--preset", metavar="NAME", help=f"built-in settings: {', '.join(config.preset_names())}"
     )
     base.add_argument("--config", metavar="FILE.toml", type=Path, help="settings from a file")
+    parser.add_argument(
+        "--recipe",
+        type=int,
+        choices=_RECIPES,
+        help="1: the DFlash paper's; 2: DFlash 2, D-PACE and Muon (default: 2, but 1 for a config file)",
+    )
     parser.add_argument("--output", metavar="DIR", type=Path, help="the run's folder (default: runs/NAME)")
     parser.add_argument(
         "--resume", action="store_true", help="continue the run in DIR from its last checkpoint"
@@ -74,21 +82,27 @@ def resolve(args: argparse.Namespace) -> tuple[RunConfig, RunFolder]:
     name = args.preset or (args.config.stem if args.config else "dflash")
     folder = RunFolder(args.output or Path("runs", name))
     earlier = folder.read_config() if args.resume and folder.settings.exists() else None
-    if args.preset:
-        settings = config.read_preset(args.preset)
-    elif args.config:
-        settings = config.read_settings(args.config)
-    elif earlier or (args.resume and "target.model" not in args):
-        settings = folder.read_config().to_settings()
-    else:
-        settings = {}
-    for assignment in args.set:
-        settings = config.merge(settings, config.parse_assignment(assignment))
+    changes = [config.parse_assignment(assignment) for assignment in args.set]
     for flag, value in vars(args).items():
         table, dot, key = flag.partition(".")
         if dot:
-            settings = config.merge(settings, {table: {key: value}})
-    resolved = RunConfig.from_settings(settings)
+            changes.append({table: {key: value}})
+    given = {name for change in changes for name in config.names_in(change)}
+
+    def under(recipe: int) -> RunConfig:
+        if args.preset:
+            settings = config.read_preset(args.preset, recipe, given)
+        elif args.config:
+            settings = config.read_settings(args.config, args.recipe, given)
+        elif earlier or (args.resume and "target.model" not in args):
+            settings = folder.read_config().to_settings()
+        else:
+            settings = config.recipe_defaults(recipe, given)
+        return RunConfig.from_settings(reduce(config.merge, changes, settings))
+
+    resolved = under(args.recipe or max(_RECIPES))
+    if earlier and not args.recipe:  # The same command goes on with the recipe that it meant at the time.
+        resolved = min(map(under, _RECIPES), key=lambda run: len(_differences(earlier, run)))
     data = resolved.data
     if args.template_arg:
         data = replace(data, template_args=(data.template_args or {}) | dict(args.template_arg))
@@ -99,15 +113,23 @@ def resolve(args: argparse.Namespace) -> tuple[RunConfig, RunFolder]:
     return resolved, folder
 
 
-def _refuse_changes(earlier: RunConfig, now: RunConfig) -> None:
+def _differences(earlier: RunConfig, now: RunConfig) -> list[tuple[str, Any, Any]]:
+    """The name and both values of each setting that differs, and that a resumed run must keep."""
     before, after = earlier.to_settings(), now.to_settings()
-    for table in _KEPT_ON_RESUME:
-        for key, value in after[table].items():
-            if value != before[table][key] and f"{table}.{key}" not in _MAY_CHANGE_ON_RESUME:
-                raise UserError(
-                    f"cannot resume with {table}.{key} = {value!r}: the run was started with "
-                    f"{before[table][key]!r}. Give only --resume and --output to keep its settings"
-                )
+    return [
+        (f"{table}.{key}", before[table][key], value)
+        for table in _KEPT_ON_RESUME
+        for key, value in after[table].items()
+        if value != before[table][key] and f"{table}.{key}" not in _MAY_CHANGE_ON_RESUME
+    ]
+
+
+def _refuse_changes(earlier: RunConfig, now: RunConfig) -> None:
+    for name, before, value in _differences(earlier, now):
+        raise UserError(
+            f"cannot resume with {name} = {value!r}: the run was started with "
+            f"{before!r}. Give only --resume and --output to keep its settings"
+        )
 
 
 def run(args: argparse.Namespace) -> int:
