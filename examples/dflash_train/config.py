@@ -272,7 +272,7 @@ def recipe_defaults(recipe: int, given: Collection[str] = ()) -> Settings:
 
 
 def read_settings(path: Path, recipe: int | None = None, given: Collection[str] = ()) -> Settings:
-    """Read a TOML file, on top of what its ``preset`` and ``recipe`` keys name. `recipe` replaces the latter."""
+    """Read a TOML file, on top of its ``preset``, under `recipe` or else its own ``recipe`` key."""
     settings = _read_toml(path)
     preset, own_recipe = settings.pop("preset", None), checked("recipe", settings.pop("recipe", 1), Recipe)
     recipe, given = recipe or own_recipe, {*given, *names_in(merge({}, settings, relative_to=path.parent))}
