@@ -88,7 +88,7 @@ def measure(workers, timeout):
 def report_step(size, ours, results, variant):
     print(f"\nOne drafter step, {size} sizes{variant}: 3072 tokens, 512 anchors, median of 15")
     print(f"  dflash-train            {ours['ms']:6.1f} ms  {ours['peak_gib']:5.1f} GiB")
-    print(f"  its update alone        {ours['update_ms']:6.1f} ms")
+    print(f"  without the update      {ours['row_ms']:6.1f} ms")
     if "agrees" not in ours:  # Another model than the peers'.
         return
     peers = {}

@@ -48,9 +48,12 @@ class Drafting:
         input_ids = self._generator.integers(0, self.config.vocab_size, length)
         return Document(input_ids, trained, draw_anchors(trained, anchors, self._generator))
 
-    def step(self):
+    def add_row(self):
         row = self.replica.pack([self.document(self.run.data.max_length, self.run.train.anchors)])
         self.replica.add_row(row, self.features, train=True)
+
+    def step(self):
+        self.add_row()
         update(self.optimiser, self.replica)
 
 
@@ -107,7 +110,8 @@ def measure(size, variant=None):
         drafting = Drafting(run, config)
         result = time_step(drafting.step)
         print_profile(drafting.step)
-        result["update_ms"] = time_step(lambda: update(drafting.optimiser, drafting.replica), 1, 3)["ms"]
+        result["row_ms"] = time_step(drafting.add_row, 1, 3)["ms"]
+        drafting.replica.reset()
         release_memory()
         if config.dflash2:  # Under random weights its candidates are near-ties, which rounding decides.
             return result

@@ -74,7 +74,8 @@ class Packer:
 
     def __init__(self, decoder: Any, runtime: RuntimeConfig, device: torch.device) -> None:
         _check_packable(decoder)
-        AttentionInterface.register(_ATTENTION, _attention)
+        # The module that calls it may be compiled, and `attend` has a compile of its own.
+        AttentionInterface.register(_ATTENTION, torch.compiler.disable(_attention))
         AttentionMaskInterface.register(_ATTENTION, _window)
         decoder.set_attn_implementation(_ATTENTION)
         #: If so, lengths must be whole tiles. The dense mask's cost grows with the square of the row.

@@ -103,14 +103,17 @@ class TappedTarget:
         #: Why packing, which was left to the default, was tried and given up.
         self.unpacked_because: str | None = None
         on_gpu, compiles = device.type == "cuda", run.runtime.compile_mode != "none"
-        if on_gpu and compiles and run.runtime.target_compile:
-            self._compile_small_modules()
+        if fuses := on_gpu and compiles and run.runtime.target_compile:
+            # Most of the target's memory traffic, and they compile alike in every architecture.
+            self._compile("RMSNorm", "RMSNormGated", "MLP")
         packs = run.runtime.target_packing
         if packs is None:
             is_small = self._embedding.shape[1] <= LAUNCH_BOUND_SIZE
             packs = on_gpu and compiles and is_small and run.runtime.attention != "dense"
         if packs:
             self._try_packing(run)
+        if fuses and self._packer:  # Packing is for small targets, whose rotary embedding weighs as much.
+            self._compile("Attention")
         if on_gpu and run.runtime.target_graphs:
             lengths = {self.padded_length(n) for n in range(1, self._longest + 1, LENGTH_STEP)}
             own_workspace = run.runtime.compile_mode == "reduce-overhead"
@@ -193,9 +196,8 @@ class TappedTarget:
             if not errors.mean() < torch.finfo(packed.dtype).eps ** 0.5:
                 raise CannotPack("a document then gets other states than it gets alone")
 
-    def _compile_small_modules(self) -> None:
-        """Norms and MLPs are most of the target's memory traffic, and compile alike in every architecture."""
+    def _compile(self, *kinds: str) -> None:
         allow_recompiles_per_device()
         for module in self._decoder.modules():
-            if type(module).__name__.endswith(("RMSNorm", "RMSNormGated", "MLP")):
+            if type(module).__name__.endswith(kinds):
                 module.forward = torch.compile(module.forward, dynamic=True)
