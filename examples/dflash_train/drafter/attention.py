@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 #: The side of flex_attention's tiles. Queries and keys are padded to whole tiles.
 TILE = 128
-#: By head size, the kernels' own tiles in bfloat16, where Inductor's choice is slow under these masks.
-_KERNEL_TILES = {64: {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "fwd_num_warps": 4}}
 
 
 class Bounds(NamedTuple):
@@ -83,7 +80,5 @@ def attend(
     k, v = (tensor.expand(q.shape[0], -1, -1, -1) for tensor in (k, v))
     # With symbolic lengths Inductor cannot see that they are whole tiles, and would check every load.
     options: Any = {"IS_DIVISIBLE": True}
-    if q.dtype == torch.bfloat16:
-        options.update(_KERNEL_TILES.get(q.shape[-1], {}))
     attended = flex_attention(q, k, v, block_mask=block_mask, scale=scale, kernel_options=options)
     return attended.permute(2, 1, 0, 3).flatten(1, 2)
