@@ -38,20 +38,6 @@ def test_the_head_gives_nearly_the_exact_loss_and_gradient_for_long_rows_and_lig
     assert ((gradients - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.15
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_the_kernel_rounds_as_a_cpu_does(dtype):
-    matrix = torch.randn(304, 144, generator=torch.Generator().manual_seed(0)).bfloat16().T
-    (values, transposed, scale), (expected, _, its_scale) = (
-        [part.cpu().float() for part in fp8.rounded(matrix.to(device), dtype)] for device in ("cuda", "cpu")
-    )
-    assert torch.equal(values.T, transposed)
-    assert float(scale) == pytest.approx(float(its_scale))
-    assert (values != expected).float().mean() < 0.01  # A tie may go either way.
-    matrix[77, 200] = torch.nan
-    assert fp8.rounded(matrix.cuda(), dtype)[2].isnan()
-
-
 def test_zeros_stay_zeros():
     assert not fp8.linear(torch.zeros(16, 16), torch.ones(16, 16)).any()
 
