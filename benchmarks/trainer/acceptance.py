@@ -52,6 +52,7 @@ def mean_round(right):
 
 @torch.no_grad()
 def acceptance_length(path, *files):
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length.
     folder = RunFolder(Path(path))
     run, config = folder.read_config(), export.load_config(folder.drafter)
     run = replace(
@@ -75,5 +76,4 @@ def acceptance_length(path, *files):
 
 
 if __name__ == "__main__":
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length.
     print(f"{acceptance_length(*sys.argv[1:]):.3f}")

@@ -37,7 +37,7 @@ def add_parser(subparsers: Any) -> None:
         "--recipe",
         type=int,
         choices=_RECIPES,
-        help="1: the DFlash paper's; 2: DFlash 2, D-PACE and Muon (default: 2, but 1 for a config file)",
+        help="1: the DFlash paper's; 2: DFlash 2, D-PACE and Muon (default: the preset's or file's, else 2)",
     )
     parser.add_argument("--output", metavar="DIR", type=Path, help="the run's folder (default: runs/NAME)")
     parser.add_argument(
@@ -89,20 +89,20 @@ def resolve(args: argparse.Namespace) -> tuple[RunConfig, RunFolder]:
             changes.append({table: {key: value}})
     given = {name for change in changes for name in config.names_in(change)}
 
-    def under(recipe: int) -> RunConfig:
+    def under(recipe: int | None) -> RunConfig:
         if args.preset:
             settings = config.read_preset(args.preset, recipe, given)
         elif args.config:
-            settings = config.read_settings(args.config, args.recipe, given)
+            settings = config.read_settings(args.config, recipe, given)
         elif earlier or (args.resume and "target.model" not in args):
             settings = folder.read_config().to_settings()
         else:
-            settings = config.recipe_defaults(recipe, given)
+            settings = config.recipe_defaults(recipe or max(_RECIPES), given)
         return RunConfig.from_settings(reduce(config.merge, changes, settings))
 
-    resolved = under(args.recipe or max(_RECIPES))
+    resolved = under(args.recipe)
     if earlier and not args.recipe:  # The same command goes on with the recipe that it meant at the time.
-        resolved = min(map(under, _RECIPES), key=lambda run: len(_differences(earlier, run)))
+        resolved = min(resolved, *map(under, _RECIPES), key=lambda run: len(_differences(earlier, run)))
     data = resolved.data
     if args.template_arg:
         data = replace(data, template_args=(data.template_args or {}) | dict(args.template_arg))
@@ -125,7 +125,8 @@ def _differences(earlier: RunConfig, now: RunConfig) -> list[tuple[str, Any, Any
 
 
 def _refuse_changes(earlier: RunConfig, now: RunConfig) -> None:
-    for name, before, value in _differences(earlier, now):
+    if differences := _differences(earlier, now):
+        name, before, value = differences[0]
         raise UserError(
             f"cannot resume with {name} = {value!r}: the run was started with "
             f"{before!r}. Give only --resume and --output to keep its settings"

@@ -1,36 +1,24 @@
-"""The settings of a run: their defaults, their checks, and how they are read from TOML.
-
-Nothing here imports torch, so that a wrong key or value is refused at once.
-"""
+"""Every setting of a run, with its default and its limits."""
 
 import dataclasses
 import datetime
 import json
-import os
 import re
-import tomllib
 import typing
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
-    TypeAdapter,
-    ValidationError,
 )
 
-from dflash_train import hub
-from dflash_train.errors import UserError, nearest
-
-PRESET_FOLDER = Path(__file__).parent / "presets"
+from dflash_train.config.checks import checked, refuse_unknown
+from dflash_train.errors import UserError
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune-no-cudagraphs", "none"]
 LayerType = Literal["full_attention", "sliding_attention"]
@@ -43,12 +31,6 @@ JsonTable = Annotated[
     dict[str, Any], AfterValidator(lambda table: json.loads(json.dumps(table, default=str)))
 ]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-#: A set of defaults that never changes, so that stored settings keep their meaning. 1 is the DFlash paper's.
-Recipe = Literal[1, 2]
-
-_RECIPE_2 = {"drafter": {"architecture": "dflash2"}, "train": {"slot_weights": "dpace", "optimiser": "muon"}}
-# A recipe leaves the key on the left alone if the one on the right is given, which it would override.
-_YIELDS_TO = {"drafter.architecture": "drafter.init_from", "train.slot_weights": "train.gamma"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,157 +231,11 @@ class RunConfig:
     def from_settings(cls, settings: Mapping[str, Any]) -> "RunConfig":
         """Check every key and value of nested `settings` and fill in the defaults."""
         sections = typing.get_type_hints(cls)
-        _refuse_unknown(settings, sections, prefix="")
+        refuse_unknown(settings, sections, prefix="")
         return cls(**{name: _section(name, kind, settings.get(name, {})) for name, kind in sections.items()})
-
-
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in PRESET_FOLDER.glob("*.toml"))
-
-
-def read_preset(name: str, recipe: int = 1, given: Collection[str] = ()) -> Settings:
-    """A preset's settings under `recipe`. `given` names those, as ``table.key``, that will be laid on top."""
-    if name not in preset_names():
-        raise UserError(f"there is no preset {name!r}; the presets are {', '.join(preset_names())}")
-    settings = _read_toml(PRESET_FOLDER / f"{name}.toml")
-    changes = settings.pop("recipe-2", {})
-    return merge(settings, _under(recipe, changes, given))
-
-
-def recipe_defaults(recipe: int, given: Collection[str] = ()) -> Settings:
-    """What takes the place of a preset when none is named."""
-    return _under(recipe, _RECIPE_2, given)
-
-
-def read_settings(path: Path, recipe: int | None = None, given: Collection[str] = ()) -> Settings:
-    """Read a TOML file, on top of its ``preset``, under `recipe` or else its own ``recipe`` key."""
-    settings = _read_toml(path)
-    preset, own_recipe = settings.pop("preset", None), checked("recipe", settings.pop("recipe", 1), Recipe)
-    recipe, given = recipe or own_recipe, {*given, *names_in(merge({}, settings, relative_to=path.parent))}
-    base = recipe_defaults(recipe, given) if preset is None else read_preset(preset, recipe, given)
-    return merge(base, settings, relative_to=path.parent)
-
-
-def names_in(settings: Settings) -> list[str]:
-    return [f"{table}.{key}" for table, values in settings.items() for key in values]
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read the config {path}: {error}") from error
-
-
-def _under(recipe: int, changes: Settings, given: Collection[str]) -> Settings:
-    """What `recipe` takes of recipe 2's `changes`."""
-    return {
-        table: {key: value for key, value in values.items() if _YIELDS_TO.get(f"{table}.{key}") not in given}
-        for table, values in changes.items()
-        if recipe == 2
-    }
-
-
-def parse_assignment(text: str) -> Settings:
-    """Turn ``table.key=value`` into settings. The value is TOML, or else a bare string."""
-    name, equals, value = text.partition("=")
-    section, dot, key = name.strip().partition(".")
-    if not (equals and dot):
-        raise UserError(f"--set takes TABLE.KEY=VALUE, such as train.batch_size=8, not {text!r}")
-    try:
-        return {section: {key: tomllib.loads(f"value = {value}")["value"]}}
-    except tomllib.TOMLDecodeError:
-        return {section: {key: value}}
-
-
-def merge(base: Settings, changes: Mapping[str, Any], *, relative_to: Path = Path()) -> Settings:
-    """`base` with `changes` laid over it. Paths become absolute, so that a run resumes from any folder."""
-    _refuse_unknown(changes, typing.get_type_hints(RunConfig), prefix="")
-    merged = {name: dict(table) for name, table in base.items()}
-    for name, table in changes.items():
-        if not isinstance(table, Mapping):
-            raise UserError(f"{name} must be a table, [{name}], not {table!r}")
-        for key, value in table.items():
-            if (replaced := _REPLACES.get(f"{name}.{key}")) and replaced not in table:
-                merged.get(name, {}).pop(replaced, None)
-            merged.setdefault(name, {})[key] = _absolute(f"{name}.{key}", value, relative_to)
-    return merged
-
-
-# Setting the key on the left drops an inherited value of the one on the right.
-_REPLACES = {
-    "target.model": "random",
-    "target.random": "model",
-    "data.files": "builtin",
-    "data.builtin": "files",
-    "train.epochs": "max_steps",
-    "drafter.layers": "layer_types",
-}
-_PATHS = {"data.files", "data.held_out_files", "data.cache_dir", "drafter.init_from"}
-
-
-def _absolute(name: str, value: Any, folder: Path) -> Any:
-    if isinstance(value, list):
-        return [_absolute(name, item, folder) for item in value]
-    if isinstance(value, str) and (name in _PATHS or name == "target.model"):
-        if not value:
-            raise UserError(f"{name} is empty")
-        if name.endswith("files") and hub.is_dataset_name(value, folder):
-            return value
-        path = os.path.abspath(folder / os.path.expanduser(value))
-        if name in _PATHS or os.path.isdir(path):
-            return path
-        if value.startswith((".", "/", "~")):  # No Hugging Face id looks like this.
-            raise UserError(f"{name}: there is no folder {path}")
-    return value
-
-
-def _refuse_unknown(keys: Iterable[str], known: Iterable[str], *, prefix: str) -> None:
-    names = list(known)
-    for key in keys:
-        if key not in names:
-            raise UserError(f"unknown setting {prefix}{key}; {nearest(key, names, prefix)}")
 
 
 def _section(name: str, kind: Any, table: Mapping[str, Any]) -> Any:
     hints = typing.get_type_hints(kind, include_extras=True)
-    _refuse_unknown(table, hints, prefix=f"{name}.")
+    refuse_unknown(table, hints, prefix=f"{name}.")
     return kind(**{key: checked(f"{name}.{key}", value, hints[key]) for key, value in table.items()})
-
-
-# What a value must be, by the type of pydantic's error, in the words of TOML and not of Python.
-_REQUIREMENTS = {
-    "int_type": "a whole number",
-    "float_type": "a finite number",
-    "finite_number": "a finite number",
-    "bool_type": "true or false",
-    "string_type": "a string",
-    "dict_type": "a table",
-    "tuple_type": "a list",
-    "literal_error": "one of {expected}",
-    "greater_than_equal": "at least {ge:g}",
-    "greater_than": "above {gt:g}",
-    "less_than": "below {lt:g}",
-    "less_than_equal": "at most {le:g}",
-    "value_error": "a date such as 2026-01-31",
-}
-
-
-@cache
-def _adapter(hint: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(hint, config=ConfigDict(strict=True, allow_inf_nan=False))
-
-
-def checked(name: str, value: Any, hint: Any) -> Any:
-    """Return the TOML or JSON `value` as the type `hint`, or raise an error that names it `name`."""
-    if isinstance(value, datetime.date):
-        value = value.isoformat()
-    elif hint == tuple[str, ...] and isinstance(value, str):
-        value = [value]
-    try:
-        return _adapter(hint).validate_python(tuple(value) if isinstance(value, list) else value)
-    except ValidationError as failure:
-        error = failure.errors()[0]
-        place = name + "".join(f"[{index}]" for index in error["loc"])
-        wanted = _REQUIREMENTS.get(error["type"], "valid").format(**error.get("ctx", {}))
-        raise UserError(f"{place} must be {wanted}, not {error['input']!r}") from None

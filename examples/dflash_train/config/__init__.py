@@ -1,0 +1,62 @@
+"""The settings of a run: their defaults, their checks, and how they are read from TOML.
+
+Nothing here imports torch, so that a wrong key or value is refused at once.
+"""
+
+from dflash_train.config.checks import checked
+from dflash_train.config.schema import (
+    CompileMode,
+    Count,
+    DataConfig,
+    Day,
+    Fraction,
+    JsonTable,
+    LayerType,
+    OutputConfig,
+    RunConfig,
+    RuntimeConfig,
+    Settings,
+    ShapeConfig,
+    TargetConfig,
+    TrainConfig,
+    TwoOrMore,
+)
+from dflash_train.config.sources import (
+    PRESET_FOLDER,
+    Recipe,
+    merge,
+    names_in,
+    parse_assignment,
+    preset_names,
+    read_preset,
+    read_settings,
+    recipe_defaults,
+)
+
+__all__ = [
+    "PRESET_FOLDER",
+    "CompileMode",
+    "Count",
+    "DataConfig",
+    "Day",
+    "Fraction",
+    "JsonTable",
+    "LayerType",
+    "OutputConfig",
+    "Recipe",
+    "RunConfig",
+    "RuntimeConfig",
+    "Settings",
+    "ShapeConfig",
+    "TargetConfig",
+    "TrainConfig",
+    "TwoOrMore",
+    "checked",
+    "merge",
+    "names_in",
+    "parse_assignment",
+    "preset_names",
+    "read_preset",
+    "read_settings",
+    "recipe_defaults",
+]

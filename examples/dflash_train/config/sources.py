@@ -1,0 +1,118 @@
+"""Where settings come from: a recipe, a preset, a file and flags, each laid over the one before."""
+
+import os
+import tomllib
+import typing
+from collections.abc import Collection, Mapping
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any, Literal
+
+from dflash_train import hub
+from dflash_train.config.checks import checked, refuse_unknown
+from dflash_train.config.schema import RunConfig, Settings
+from dflash_train.errors import UserError
+
+PRESET_FOLDER = Path(__file__).parents[1] / "presets"
+
+#: A set of defaults that never changes, so that stored settings keep their meaning. 1 is the DFlash paper's.
+Recipe = Literal[1, 2]
+
+_RECIPE_2 = {"drafter": {"architecture": "dflash2"}, "train": {"slot_weights": "dpace", "optimiser": "muon"}}
+# A recipe leaves the key on the left alone if the one on the right is given, which it would override.
+_YIELDS_TO = {"drafter.architecture": "drafter.init_from", "train.slot_weights": "train.gamma"}
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESET_FOLDER.glob("*.toml"))
+
+
+def read_preset(name: str, recipe: int | None = 1, given: Collection[str] = ()) -> Settings:
+    """As `read_settings`, for a preset."""
+    if name not in preset_names():
+        raise UserError(f"there is no preset {name!r}; the presets are {', '.join(preset_names())}")
+    return read_settings(PRESET_FOLDER / f"{name}.toml", recipe, given)
+
+
+def read_settings(path: Path, recipe: int | None = None, given: Collection[str] = ()) -> Settings:
+    """Read a TOML file, on top of its ``preset``, under `recipe` or else under its own ``recipe`` key.
+
+    `given` names the settings, as ``table.key``, that will be laid over it.
+    """
+    try:
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read the config {path}: {error}") from error
+    preset, own_recipe = settings.pop("preset", None), checked("recipe", settings.pop("recipe", 1), Recipe)
+    only_under_2 = checked("recipe-2", settings.pop("recipe-2", {}), dict[str, Any])
+    lay = partial(merge, relative_to=path.parent)
+    recipe, given = recipe or own_recipe, {*given, *names_in(lay({}, settings))}
+    base = recipe_defaults(recipe, given) if preset is None else read_preset(preset, recipe, given)
+    return reduce(lay, [settings, only_under_2 if recipe == 2 else {}], base)
+
+
+def recipe_defaults(recipe: int, given: Collection[str] = ()) -> Settings:
+    """Where `recipe` departs from the defaults of `RunConfig`, which are recipe 1's."""
+    return {
+        table: {key: value for key, value in values.items() if _YIELDS_TO.get(f"{table}.{key}") not in given}
+        for table, values in _RECIPE_2.items()
+        if recipe == 2
+    }
+
+
+def names_in(settings: Settings) -> list[str]:
+    return [f"{table}.{key}" for table, values in settings.items() for key in values]
+
+
+def parse_assignment(text: str) -> Settings:
+    """Turn ``table.key=value`` into settings. The value is TOML, or else a bare string."""
+    name, equals, value = text.partition("=")
+    section, dot, key = name.strip().partition(".")
+    if not (equals and dot):
+        raise UserError(f"--set takes TABLE.KEY=VALUE, such as train.batch_size=8, not {text!r}")
+    try:
+        return {section: {key: tomllib.loads(f"value = {value}")["value"]}}
+    except tomllib.TOMLDecodeError:
+        return {section: {key: value}}
+
+
+def merge(base: Settings, changes: Mapping[str, Any], *, relative_to: Path = Path()) -> Settings:
+    """`base` with `changes` laid over it. Paths become absolute, so that a run resumes from any folder."""
+    refuse_unknown(changes, typing.get_type_hints(RunConfig), prefix="")
+    merged = {name: dict(table) for name, table in base.items()}
+    for name, table in changes.items():
+        if not isinstance(table, Mapping):
+            raise UserError(f"{name} must be a table, [{name}], not {table!r}")
+        for key, value in table.items():
+            if (replaced := _REPLACES.get(f"{name}.{key}")) and replaced not in table:
+                merged.get(name, {}).pop(replaced, None)
+            merged.setdefault(name, {})[key] = _absolute(f"{name}.{key}", value, relative_to)
+    return merged
+
+
+# Setting the key on the left drops an inherited value of the one on the right.
+_REPLACES = {
+    "target.model": "random",
+    "target.random": "model",
+    "data.files": "builtin",
+    "data.builtin": "files",
+    "train.epochs": "max_steps",
+    "drafter.layers": "layer_types",
+}
+_PATHS = {"data.files", "data.held_out_files", "data.cache_dir", "drafter.init_from"}
+
+
+def _absolute(name: str, value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_absolute(name, item, folder) for item in value]
+    if isinstance(value, str) and (name in _PATHS or name == "target.model"):
+        if not value:
+            raise UserError(f"{name} is empty")
+        if name.endswith("files") and hub.is_dataset_name(value, folder):
+            return value
+        path = os.path.abspath(folder / os.path.expanduser(value))
+        if name in _PATHS or os.path.isdir(path):
+            return path
+        if value.startswith((".", "/", "~")):  # No Hugging Face id looks like this.
+            raise UserError(f"{name}: there is no folder {path}")
+    return value
