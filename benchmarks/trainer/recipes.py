@@ -3,8 +3,8 @@
     python benchmarks/trainer/recipes.py --output DIR --prompts a.jsonl -- --config run.toml --data b.jsonl
 
 What follows `--` goes to `dflash-train train`. A row is the baseline with one change, or with several that
-are joined by `+`. A change is one of the names under --rows, or any TABLE.KEY=VALUE. The baseline is recipe 1.
-Rows that are finished are not trained again.
+are joined by `+`. A change is one of the names under --rows, or any TABLE.KEY=VALUE. The baseline is
+recipe 1. Rows that are finished are not trained again.
 """
 
 import argparse
@@ -33,12 +33,8 @@ def dflash_train(*arguments, timeout):
 
 def measure(row, args):
     run = args.output / row
-    flags = [
-        flag
-        for name in row.split("+")
-        for setting in CHANGES.get(name, [name])
-        for flag in ("--set", setting)
-    ]
+    settings = [setting for name in row.split("+") for setting in CHANGES.get(name, [name])]
+    flags = [f"--set={setting}" for setting in settings]
     resume = ["--resume"] if (run / "run.json").exists() else []
     dflash_train("train", "--recipe", 1, *args.train, *flags, *resume, "--output", run, timeout=args.timeout)
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

@@ -112,7 +112,7 @@ class TappedTarget:
             packs = on_gpu and compiles and is_small and run.runtime.attention != "dense"
         if packs:
             self._try_packing(run)
-        if fuses and self._packer:  # Packing is for small targets, whose rotary embedding weighs as much.
+        if fuses and self._packer:  # Packed targets are small, and then their rotary embedding matters too.
             self._compile("Attention")
         if on_gpu and run.runtime.target_graphs:
             lengths = {self.padded_length(n) for n in range(1, self._longest + 1, LENGTH_STEP)}
