@@ -147,7 +147,7 @@ class Replica:
 
     def _upload(self, row: Row) -> _RowTensors:
         config = self.drafter.config
-        by_type = {
+        by_type: dict[str, Mask] = {
             layer_type: self._build_mask(row, config.window(layer_type), self.device, config.two_way)
             for layer_type in dict.fromkeys(config.layer_types)
         }
