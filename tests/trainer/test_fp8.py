@@ -5,7 +5,7 @@ import torch
 
 from dflash_train.drafter import fp8, objective
 from dflash_train.errors import UserError
-from tests.trainer.runs import finished, losses, tiny, train
+from tests.trainer.runs import finished, losses, on_call, tiny, train
 
 FP8 = ["--set", "runtime.fp8=true"]
 
@@ -36,6 +36,13 @@ def test_the_head_gives_nearly_the_exact_loss_and_gradient_for_long_rows_and_lig
     )
     assert 0 < (losses - exact_losses).abs().max() < 0.3
     assert ((gradients - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.15
+
+
+def test_the_head_is_rounded_once_for_the_threads_of_a_device(monkeypatch, tmp_path):
+    heads = []
+    on_call(monkeypatch, fp8.Head, "of", None, heads.append)
+    assert train(tmp_path, *FP8, "--drafter-devices", "cpu:0,cpu:0,cpu:1", steps=1) == 0
+    assert len(heads) == 2
 
 
 def test_zeros_stay_zeros():

@@ -73,6 +73,13 @@ def uses_graphs(runtime: RuntimeConfig, config: DrafterConfig, device: torch.dev
     return can_record and device.type == "cuda" and config.hidden_size <= LAUNCH_BOUND_SIZE
 
 
+def scoring_head(runtime: RuntimeConfig, head: Tensor) -> Head:
+    """`head` in the form that the loss multiplies by."""
+    if runtime.fp8 and len(head) % fp8.MULTIPLE == 0:
+        return fp8.Head.of(head)
+    return nn.Parameter(head, requires_grad=False)
+
+
 class Replica:
     def __init__(
         self,
@@ -81,16 +88,15 @@ class Replica:
         weights: Mapping[str, Tensor],
         borrowed: Borrowed,
         device: torch.device | None = None,
+        scoring: Head | None = None,
     ) -> None:
-        """`weights` and `borrowed` are on `device`, and shared with any other replicas there."""
+        """`weights`, `borrowed` and its `scoring_head` are on `device`, and shared by the replicas there."""
         self.drafter = Drafter(config, weights, fp8.linear if run.runtime.fp8 else F.linear)
         self.device = device or borrowed.head.device
         self.totals = torch.zeros(len(Totals._fields), device=self.device)
         self._run = run
         self._head = nn.Parameter(borrowed.head, requires_grad=False)
-        self._scoring_head: Head = self._head
-        if run.runtime.fp8 and len(self._head) % fp8.MULTIPLE == 0:
-            self._scoring_head = fp8.Head.of(self._head)
+        self._scoring_head = scoring_head(run.runtime, borrowed.head) if scoring is None else scoring
         self._mask_embedding = borrowed.mask_embedding
         self._compiler = Compiler(run.runtime, self.device)
         self._score: Score = partial(self._compiler.run, score_chunk)

@@ -16,7 +16,7 @@ from dflash_train.devices import Mark, Placement, compute_dtype, explaining_out_
 from dflash_train.devices.processes import World
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.objective import Totals
-from dflash_train.drafter.replica import Borrowed, Replica
+from dflash_train.drafter.replica import Borrowed, Replica, scoring_head
 from dflash_train.errors import UserError
 from dflash_train.optimiser import ShardedAdamW, learning_rate
 from dflash_train.optimiser.copies import find_stale
@@ -96,8 +96,11 @@ class Trainer:
                 )
                 for device in self.optimiser.weights
             }
+            scoring = {device: scoring_head(run.runtime, borrowed[device].head) for device in borrowed}
             self.replicas = [
-                Replica(run, config, self.optimiser.weights[device], borrowed[device], device)
+                Replica(
+                    run, config, self.optimiser.weights[device], borrowed[device], device, scoring[device]
+                )
                 for device in placement.drafters
             ]
 
