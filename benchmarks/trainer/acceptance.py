@@ -3,8 +3,8 @@
     python benchmarks/trainer/acceptance.py RUN [held-out files to take in their place]
 
 Where an answer is the target's own greedy one, decoding would write it again. So one pass drafts from every
-position at once, and the rounds follow from the drafts. That gives `dflash-train eval`'s figure, up to
-rounding, in a small part of its time.
+position at once, and the rounds follow from the drafts. That gives nearly `dflash-train eval`'s figure,
+in a small part of its time.
 """
 
 import statistics
@@ -44,9 +44,10 @@ def right_slots(target, replica, head, document):
 
 
 def mean_round(right):
-    anchor, rounds = min(right), 0
-    while anchor in right:
-        anchor, rounds = anchor + right[anchor] + 1, rounds + 1
+    rounds = drafted_to = 0
+    for anchor, slots in right.items():  # Rising, with a gap between two answers.
+        if anchor >= drafted_to:
+            rounds, drafted_to = rounds + 1, anchor + slots + 1
     return len(right) / rounds
 
 

@@ -18,11 +18,13 @@ from acceptance import acceptance_length
 
 CHANGES = {
     "baseline": [],
+    "packing": ["runtime.target_packing=true"],
+    "graphs": ["runtime.compile_mode=reduce-overhead"],
+    "fp8": ["runtime.fp8=true"],
     "dpace": ["train.slot_weights=dpace"],
     "dflash2": ["drafter.architecture=dflash2"],
     "muon": ["train.optimiser=muon"],
     "distillation": ["train.distillation=1"],
-    "fp8": ["runtime.fp8=true"],
 }
 
 
