@@ -54,7 +54,7 @@ class CannotPack(UserError):
         self.reason = reason
 
 
-cannot_pack = CannotPack
+cannot_pack = CannotPack  # Programs may still call it by this name.
 
 
 def _check_packable(decoder: Any) -> None:
