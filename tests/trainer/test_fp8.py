@@ -45,6 +45,21 @@ def test_the_head_is_rounded_once_for_the_threads_of_a_device(monkeypatch, tmp_p
     assert len(heads) == 2
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float32])
+def test_a_gpu_rounds_as_a_cpu_does(source, dtype):
+    matrix = torch.randn(304, 144, generator=torch.Generator().manual_seed(0)).to(source).T
+    (values, transposed, scale), (expected, _, its_scale) = (
+        [part.cpu().float() for part in fp8.rounded(matrix.to(device), dtype)] for device in ("cuda", "cpu")
+    )
+    assert torch.equal(values.T, transposed)
+    assert float(scale) == pytest.approx(float(its_scale))
+    assert (values != expected).float().mean() < 0.01  # A tie may go either way.
+    matrix[77, 200] = torch.nan
+    assert fp8.rounded(matrix.cuda(), dtype)[2].isnan()
+
+
 def test_zeros_stay_zeros():
     assert not fp8.linear(torch.zeros(16, 16), torch.ones(16, 16)).any()
 

@@ -20,11 +20,26 @@ GAIN = 448.0
 _TOLERANCE = 0.15
 
 
-def _quantise(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Values in `dtype`, and the scale that restores them."""
-    largest = torch.finfo(dtype).max
-    scale = tensor.abs().amax().float().clamp(min=1e-20) / largest
-    return (tensor.float() / scale).clamp(-largest, largest).to(dtype), scale
+def _room(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    values, transposed = (matrix.new_empty(shape, dtype=dtype) for shape in (matrix.shape, matrix.T.shape))
+    return values, transposed, matrix.new_empty((), dtype=torch.float32)
+
+
+@torch.library.custom_op("dflash_train::fp8_rounded", mutates_args=())
+def rounded(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """`matrix` in `dtype`, the same transposed, and their scale. A backward pass needs both layouts."""
+    # Of a float32 matrix, Triton 3.6 gets a quarter of the transposed bytes wrong.
+    if matrix.is_cuda and matrix.dtype == torch.bfloat16:
+        from dflash_train.drafter import fp8_kernel
+
+        fp8_kernel.round_into(matrix, *(results := _room(matrix, dtype)))
+        return results
+    scale = matrix.abs().amax().float().clamp(min=1e-30) / torch.finfo(dtype).max
+    values = (matrix.float() / scale).to(dtype).contiguous()
+    return values, values.T.clone(memory_format=torch.contiguous_format), scale
+
+
+rounded.register_fake(_room)
 
 
 def _product(
@@ -34,25 +49,24 @@ def _product(
 
     A `forward` product adds up in the tensor cores' own short precision. The gradients' sums are too long.
     """
-    operands = left[0].contiguous(), right[0].contiguous().T
-    return torch._scaled_mm(*operands, left[1], right[1], out_dtype=dtype, use_fast_accum=forward)
+    return torch._scaled_mm(left[0], right[0].T, left[1], right[1], out_dtype=dtype, use_fast_accum=forward)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, states: Tensor, weight: Tensor) -> Tensor:
-        left, right = (_quantise(tensor, torch.float8_e4m3fn) for tensor in (states, weight))
-        context.save_for_backward(*left, *right)
-        return _product(left, right, states.dtype, forward=True)
+        (left, left_t, left_scale), (right, right_t, right_scale) = (
+            rounded(matrix, torch.float8_e4m3fn) for matrix in (states, weight)
+        )
+        context.save_for_backward(left_t, left_scale, right_t, right_scale)
+        return _product((left, left_scale), (right, right_scale), states.dtype, forward=True)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor]:
-        states, states_scale, weight, weight_scale = context.saved_tensors
-        values, scale = _quantise(gradient, torch.float8_e5m2)
-        of_states = None
-        if context.needs_input_grad[0]:
-            of_states = _product((values, scale), (weight.T, weight_scale), gradient.dtype)
-        return of_states, _product((values.T, scale), (states.T, states_scale), gradient.dtype)
+        states, weight = context.saved_tensors[:2], context.saved_tensors[2:]
+        values, transposed, scale = rounded(gradient, torch.float8_e5m2)
+        of_states = _product((values, scale), weight, gradient.dtype) if context.needs_input_grad[0] else None
+        return of_states, _product((transposed, scale), states, gradient.dtype)
 
 
 def linear(states: Tensor, weight: Tensor) -> Tensor:
@@ -74,17 +88,17 @@ class Head(NamedTuple):
 
     @classmethod
     def of(cls, head: Tensor) -> Self:
-        values, scale = _quantise(head - head.mean(0, dtype=torch.float32), torch.float8_e4m3fn)
+        parts = rounded(head - head.mean(0, dtype=torch.float32), torch.float8_e4m3fn)
         # As Parameters they keep their sizes when compiled.
-        return cls(*(nn.Parameter(part, False) for part in (values, values.T.contiguous(), scale)))
+        return cls(*(nn.Parameter(part, False) for part in parts))
 
     @property
     def dtype(self) -> torch.dtype:
         return self.by_token.dtype
 
     def logits(self, states: Tensor) -> Tensor:
-        rounded = _quantise(states, self.dtype)
-        return _product(rounded, (self.by_token, self.scale), states.dtype, forward=True)
+        values, _, scale = rounded(states, self.dtype)
+        return _product((values, scale), (self.by_token, self.scale), states.dtype, forward=True)
 
     def to_states(self, gradient: Tensor, dtype: torch.dtype) -> Tensor:
         """The states' gradient, from that of the logits, which is given times `GAIN`."""
@@ -98,7 +112,7 @@ def check_works(device: torch.device, dtype: torch.dtype) -> None:
     generator = torch.Generator().manual_seed(0)
     states, weight, gradient = (
         torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
-        for shape in ((32, 48), (64, 48), (32, 64))
+        for shape in ((160, 48), (272, 48), (160, 272))
     )
 
     def results(product: Tensor) -> list[Tensor]:
@@ -106,7 +120,7 @@ def check_works(device: torch.device, dtype: torch.dtype) -> None:
 
     try:
         ours = results(linear(states, weight))
-    except RuntimeError as error:
+    except Exception as error:  # Triton's errors are no RuntimeErrors.
         raise UserError(f"runtime.fp8 is set, but {device} has no FP8 matrix products ({error})") from error
     for found, exact in zip(ours, results(F.linear(states, weight)), strict=True):
         if not (found - exact).norm() < _TOLERANCE * exact.norm():
