@@ -109,5 +109,5 @@ class TokenDataset:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Sample:
-        packed = torch.from_numpy(self._read(index).astype(np.int64))
-        return Sample(packed >> 1, (packed & 1).bool())
+        packed = self._read(index).astype(np.int64)
+        return Sample(torch.from_numpy(packed >> 1), torch.from_numpy((packed & 1).astype(np.bool_)))

@@ -11,7 +11,8 @@ substitute: in torch 2.11 and 2.13 it ignores its root, and sends the first GPU'
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from torch import Tensor
 from dflash_train.config import RunConfig, TrainConfig
 from dflash_train.devices import moved, transfer
 from dflash_train.devices.compiling import Compiler
+from dflash_train.devices.graphs import Recordings
 from dflash_train.devices.processes import World
 from dflash_train.drafter.model import joined_parts
 from dflash_train.optimiser import muon
@@ -69,13 +71,22 @@ class ShardedAdamW:
         devices: Sequence[torch.device],
         dtype: torch.dtype,
         world: World,
+        graphed: Container[torch.device] = (),
     ) -> None:
-        """`devices` has one entry a replica, in the order that `step` gets their gradients."""
+        """`devices` has one entry a replica, in the order that `step` gets their gradients.
+
+        On `graphed` devices the gradients stay where they are from step to step, so the update is recorded.
+        """
         self._train, self._world = run.train, world
         self._replica_devices = list(devices)
         self._devices = list(dict.fromkeys(devices))
         self._compilers = {device: Compiler(run.runtime, device) for device in self._devices}
         self._updates = torch.zeros((), dtype=torch.float64, device=devices[0])
+        self._recordings = {device: Recordings(device) for device in self._devices if device in graphed}
+        # As a Parameter it keeps its size when compiled.
+        self._factors = {
+            device: torch.nn.Parameter(torch.zeros(5, device=device), False) for device in self._devices
+        }
 
         #: For each device, the weights that its replicas compute with.
         self.weights: dict[torch.device, dict[str, Tensor]] = {device: {} for device in self._devices}
@@ -115,20 +126,13 @@ class ShardedAdamW:
         scale = (train.clip_norm / (norm + 1e-6)).clamp(max=1) / weight
         corrections = [1 - beta**self._updates for beta in (train.beta1, train.beta2)]
         factors = torch.stack([finite, scale, torch.full_like(scale, rate), *corrections]).float()
-        # As a Parameter it keeps its size when compiled.
-        on_device = {device: torch.nn.Parameter(moved(factors, device), False) for device in self._devices}
-        for batch in self._by_muon:
-            self._update_by_muon(batch, summed, on_device[self._owners[batch[0]]])
-        for name in self._by_adamw:
-            owner = self._owners[name]
-            state, new_weight = self._state[name], self.weights[owner][name]
-            self._compilers[owner].run(
-                adamw_update,
-                *map(_flat, (summed[name], *state)),
-                None if new_weight is state[0] else _flat(new_weight),
-                on_device[owner],
-                train,
-            )
+        for device in self._devices:
+            transfer(factors, self._factors[device])
+            update = partial(self._update, device, summed)
+            if device in self._recordings:
+                self._recordings[device].run(tuple(map(Tensor.data_ptr, summed.values())), update)
+            else:
+                update()
         for name in self._owners:
             self._broadcast(name)
         return norm
@@ -150,6 +154,22 @@ class ShardedAdamW:
         for name, master in self.state("weights").items():
             self.weights[self._owners[name]][name].copy_(master)
             self._broadcast(name)
+
+    def _update(self, device: torch.device, summed: Mapping[str, Tensor]) -> None:
+        """Update the tensors that `device` owns."""
+        for batch in self._by_muon:
+            if self._owners[batch[0]] == device:
+                self._update_by_muon(batch, summed, self._factors[device])
+        for name in self._by_adamw:
+            if self._owners[name] == device:
+                state, new_weight = self._state[name], self.weights[device][name]
+                self._compilers[device].run(
+                    adamw_update,
+                    *map(_flat, (summed[name], *state)),
+                    None if new_weight is state[0] else _flat(new_weight),
+                    self._factors[device],
+                    self._train,
+                )
 
     def _update_by_muon(self, names: Sequence[str], summed: Mapping[str, Tensor], factors: Tensor) -> None:
         masters, momenta = ([self._state[name][kind] for name in names] for kind in (0, 1))

@@ -16,7 +16,7 @@ from dflash_train.devices import Mark, Placement, compute_dtype, explaining_out_
 from dflash_train.devices.processes import World
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.objective import Totals
-from dflash_train.drafter.replica import Borrowed, Replica, scoring_head
+from dflash_train.drafter.replica import Borrowed, Replica, scoring_head, uses_graphs
 from dflash_train.errors import UserError
 from dflash_train.optimiser import ShardedAdamW, learning_rate
 from dflash_train.optimiser.copies import find_stale
@@ -88,7 +88,8 @@ class Trainer:
                     tell(f"It reads one document at a time, since {reason}.")
             self.targets = [targets[device] for device in placement.targets]
         with explaining_out_of_memory("setting up the drafters", DRAFTER_REMEDIES):
-            self.optimiser = ShardedAdamW(run, weights, placement.drafters, dtype, world)
+            graphed = [device for device in placement.drafters if uses_graphs(run.runtime, config, device)]
+            self.optimiser = ShardedAdamW(run, weights, placement.drafters, dtype, world, graphed)
             borrowed = {
                 device: Borrowed(
                     frozen_on(head, device, dtype),
