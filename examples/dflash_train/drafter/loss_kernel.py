@@ -44,11 +44,27 @@ def _cross_entropy(  # type: ignore[no-untyped-def]
     tl.store(likeliest + slot, tl.min(first_peak))
 
 
+@triton.jit
+def _peaks(logits, peaks, groups, WIDTH: tl.constexpr, COUNT: tl.constexpr):  # type: ignore[no-untyped-def]
+    group = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)
+    values = tl.load(logits + group[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], group[:, None] < groups)
+    tl.store(peaks + group, tl.max(values, 1), group < groups)
+
+
+def _peaks_of(groups: Tensor) -> Tensor:
+    """As `amax(-1)`, which over so short an axis reaches a quarter of the memory's speed."""
+    peaks, width = groups.new_empty(groups.shape[:2]), groups.shape[2]
+    count = 2 * _BLOCK // width
+    with torch.cuda.device_of(groups):
+        _peaks[(triton.cdiv(peaks.numel(), count),)](groups, peaks, peaks.numel(), width, count)
+    return peaks
+
+
 def score_chunk(
     hidden: Tensor, head: Head, labels: Tensor, weights: Tensor, top_k: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     logits = logits_of(hidden, head)
-    candidates = top_tokens(logits, top_k) if top_k else None  # before the kernel overwrites the logits
+    candidates = top_tokens(logits, top_k, _peaks_of) if top_k else None  # before the logits are overwritten
     losses, likeliest = torch.empty_like(weights), torch.empty_like(labels)
     gradients = logits if head.dtype == logits.dtype else torch.empty_like(logits, dtype=head.dtype)
     with torch.cuda.device_of(logits):
