@@ -24,6 +24,7 @@ VARIANTS = {
     None: {},
     "fp8": {"runtime": {"fp8": True}},
     "graphs": {"runtime": {"drafter_graphs": True}},
+    "flex": {"runtime": {"attention": "flex"}},
     "recipe-2": recipe_defaults(2),
 }
 

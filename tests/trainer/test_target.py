@@ -115,8 +115,8 @@ def test_a_target_that_cannot_be_packed_is_refused(fields, reason):
 
 
 def test_a_leak_between_packed_documents_stops_the_run_before_it_starts(monkeypatch):
-    mask = Packer._mask
-    monkeypatch.setattr(Packer, "_mask", lambda self, at, window: mask(self, torch.arange(len(at)), window))
+    mask = Packer._bounds
+    monkeypatch.setattr(Packer, "_bounds", lambda self, at, window: mask(self, torch.arange(len(at)), window))
     with pytest.raises(UserError, match="other states than it gets alone"):
         packed(FAMILIES["llama"])
 
@@ -133,10 +133,10 @@ def test_by_default_a_small_target_is_packed_or_says_why_not(monkeypatch):
         return target, features.tapped
 
     documents = [Document(np.arange(n), np.ones(n, bool), np.array([2])) for n in (21, 40, 5)]
-    row, mask = pack_row(documents, 4, 7.0, Padding()), Packer._mask
+    row, mask = pack_row(documents, 4, 7.0, Padding()), Packer._bounds
     together, states = on_gpu()
     assert (together.computed_tokens(row), together.unpacked_because) == (256, None)
-    monkeypatch.setattr(Packer, "_mask", lambda self, at, window: mask(self, at + len(at), window))
+    monkeypatch.setattr(Packer, "_bounds", lambda self, at, window: mask(self, at + len(at), window))
     apart, expected = on_gpu()
     assert apart.computed_tokens(row) == 3 * 128
     assert "other states" in apart.unpacked_because

@@ -138,7 +138,7 @@ class RuntimeConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     #: Round the operands of the drafter's large matrix products to FP8.
     fp8: bool = False
-    #: "auto" is flex_attention on a GPU and a dense mask on a CPU.
+    #: "auto" is a dense mask on a CPU. On a GPU it is flex_attention, unless `uses_kernel` holds.
     attention: Literal["auto", "flex", "dense"] = "auto"
     #: How flex_attention's block lists are made: straight from the anchors, or from the whole grid.
     block_lists: Literal["direct", "create_block_mask"] = "direct"

@@ -1,11 +1,14 @@
-"""Attention under either form of mask: dense for SDPA, or block lists for flex_attention."""
+"""Attention under any form of mask: dense for SDPA, block lists for flex_attention, or bare bounds."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from dflash_train.config import RuntimeConfig
 
 #: The side of flex_attention's tiles. Queries and keys are padded to whole tiles.
 TILE = 128
@@ -34,7 +37,15 @@ class TileMask(NamedTuple):
     full_q_indices: Tensor
 
 
-Mask = Tensor | TileMask
+Mask = Tensor | TileMask | Bounds
+
+
+def uses_kernel(runtime: RuntimeConfig, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether `attend` is given `Bounds`. Its kernel's tiles suit these sizes and Hopper's shared memory."""
+    if runtime.attention != "auto" or runtime.block_lists != "direct" or runtime.compile_mode == "none":
+        return False
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return is_hopper and dtype == torch.bfloat16 and head_size in (64, 128)
 
 
 def visibility(bounds: Bounds) -> Callable[..., Tensor]:
@@ -53,6 +64,13 @@ def attend(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Mask | None, scale: float | None = None
 ) -> Tensor:
     """Grouped-query attention over [tokens, heads, D] tensors."""
+    if isinstance(mask, Bounds):
+        from dflash_train.drafter import attention_kernel
+
+        scale = scale or queries.shape[-1] ** -0.5
+        output: Tensor = attention_kernel.attend(queries, keys, values, list(mask), scale)[0]
+        return output
+
     k, v = (tensor.transpose(0, 1)[None] for tensor in (keys, values))
     if not isinstance(mask, TileMask):
         attended = F.scaled_dot_product_attention(

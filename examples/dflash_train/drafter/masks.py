@@ -1,4 +1,4 @@
-"""Which keys each slot of a packed row may see, in the three forms that attention takes it.
+"""Which keys each slot of a packed row may see, in the forms that attention takes it.
 
 Keys are the S context tokens followed by the blocks. A slot sees its own document's context strictly
 before the anchor (at decode time the target has not yet read the anchor), and its own block. In a sliding
@@ -48,12 +48,16 @@ def tiles_of(bounds: Bounds, keys: int) -> TileMask:
     return TileMask(bounds, *(getattr(mask, name) for name in TileMask._fields[1:]))
 
 
+def bounds_of(row: Row, window: int | None, device: torch.device, two_way: bool = False) -> Bounds:
+    return _bounds(_ranges(row, window, two_way), device)
+
+
 def dense_mask(row: Row, window: int | None, device: torch.device, two_way: bool = False) -> torch.Tensor:
-    return grid_of(_bounds(_ranges(row, window, two_way), device), len(row.positions))
+    return grid_of(bounds_of(row, window, device, two_way), len(row.positions))
 
 
 def grid_mask(row: Row, window: int | None, device: torch.device, two_way: bool = False) -> TileMask:
-    return tiles_of(_bounds(_ranges(row, window, two_way), device), len(row.positions))
+    return tiles_of(bounds_of(row, window, device, two_way), len(row.positions))
 
 
 def direct_mask(row: Row, window: int | None, device: torch.device, two_way: bool = False) -> TileMask:

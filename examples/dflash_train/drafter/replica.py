@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_train.config import RunConfig, RuntimeConfig
-from dflash_train.devices import upload
+from dflash_train.devices import parcel
 from dflash_train.devices.compiling import Compiler
 from dflash_train.devices.graphs import LAUNCH_BOUND_SIZE, ShapeGraphs
 from dflash_train.drafter import fp8, masks
-from dflash_train.drafter.attention import TILE, Mask
+from dflash_train.drafter.attention import TILE, Bounds, Mask, uses_kernel
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.dflash2 import Selector
 from dflash_train.drafter.model import Drafter
@@ -35,7 +35,7 @@ class Features(NamedTuple):
 
 
 class _RowTensors(NamedTuple):
-    """A `Row` on the device. What follows from these is the device's work alone, and can be recorded."""
+    """A `Row` as it goes to the device. What follows from these is the device's work alone."""
 
     positions: Tensor
     masks: dict[str, Mask]  # by type of layer
@@ -104,10 +104,17 @@ class Replica:
             from dflash_train.drafter import loss_kernel
 
             self._score = loss_kernel.score_chunk
-        self._build_mask: Callable[[Row, int | None, torch.device, bool], Mask] = masks.dense_mask
+        # A mask is begun on the host, and some forms are completed on the device.
+        self._begin_mask: Callable[[Row, int | None, torch.device, bool], Mask] = masks.bounds_of
+        self._complete_mask: Callable[[Bounds, int], Mask] | None = masks.grid_of
         self.padding = Padding(tokens=2, blocks=2)  # Dynamo would compile a length of 1 apart.
         if uses_flex(run.runtime, self.device):
-            self._build_mask = masks.direct_mask if run.runtime.block_lists == "direct" else masks.grid_mask
+            if uses_kernel(run.runtime, self.device, self._head.dtype, config.head_dim):
+                self._complete_mask = None
+            elif run.runtime.block_lists == "direct":
+                self._begin_mask, self._complete_mask = masks.direct_mask, None
+            else:
+                self._complete_mask = masks.tiles_of
             blocks = math.lcm(TILE // math.gcd(TILE, config.block_size), 2)
             self.padding = Padding(tokens=TILE, blocks=blocks, least_blocks=TILE // config.block_size + 1)
         elif run.runtime.fp8:
@@ -143,24 +150,24 @@ class Replica:
 
     def block_hidden(self, row: Row, features: Features) -> Tensor:
         """The drafter's output for every slot: [A*B, H]."""
-        return self._hidden(self._upload(row), features.cut_to(row))
+        return self._hidden(parcel.unpack(*self._send(row)), features.cut_to(row))
 
     def add_row(self, row: Row, features: Features, *, train: bool) -> None:
         """Add the row to `totals` and, if `train`, the gradient of its weighted sum to `gradients`."""
         if self._compiler.uses_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        (self._graphs or self._add)(self._upload(row), features.cut_to(row), train=train)
+        sent, layout = self._send(row)
+        (self._graphs or self._add)(sent, features.cut_to(row), layout=layout, train=train)
 
-    def _upload(self, row: Row) -> _RowTensors:
-        config = self.drafter.config
+    def _send(self, row: Row) -> tuple[Tensor, parcel.Layout]:
+        config, host = self.drafter.config, torch.device("cpu")
         by_type: dict[str, Mask] = {
-            layer_type: self._build_mask(row, config.window(layer_type), self.device, config.two_way)
+            layer_type: self._begin_mask(row, config.window(layer_type), host, config.two_way)
             for layer_type in dict.fromkeys(config.layer_types)
         }
         arrays = row.labels, row.weights, row.predecessors.ravel(), row.input_ids, row.anchors
-        return _RowTensors(
-            upload(row.positions, self.device), by_type, *(upload(array, self.device) for array in arrays)
-        )
+        tensors = _RowTensors(torch.from_numpy(row.positions), by_type, *map(torch.from_numpy, arrays))
+        return parcel.send(tensors, self.device)
 
     def _hidden(self, row: _RowTensors, features: Features) -> Tensor:
         config = self.drafter.config
@@ -170,10 +177,14 @@ class Replica:
         # The first layer's input needs no gradient, but without one that layer would be compiled apart.
         blocks.requires_grad_()
         run = partial(self._compiler.run, graphed=True)
-        hidden: Tensor = self.drafter(tapped, blocks, row.positions, row.masks, run)
+        by_type: dict[str, Any] = row.masks
+        if self._complete_mask:
+            by_type = {name: self._complete_mask(mask, len(row.positions)) for name, mask in by_type.items()}
+        hidden: Tensor = self.drafter(tapped, blocks, row.positions, by_type, run)
         return hidden
 
-    def _add(self, row: _RowTensors, features: Features, *, train: bool) -> None:
+    def _add(self, sent: Tensor, features: Features, *, layout: parcel.Layout, train: bool) -> None:
+        row: _RowTensors = parcel.unpack(sent, layout)
         # Held-out rows also run with gradients on, which spares compiling everything a second time.
         hidden = self._hidden(row, features)
         recipe, selector = self._run.train, self.drafter.candidate_selector

@@ -14,6 +14,8 @@ from dflash_train.data.dates import recover_date
 from dflash_train.devices import Placement, compute_dtype, explaining_out_of_memory
 from dflash_train.devices.processes import World
 from dflash_train.drafter import export, fp8
+from dflash_train.drafter.attention import uses_kernel
+from dflash_train.drafter.attention_check import check_kernel
 from dflash_train.drafter.config import DFlash2, DrafterConfig
 from dflash_train.drafter.model import initial_weights
 from dflash_train.drafter.replica import uses_flex
@@ -97,6 +99,10 @@ def check(
         raise UserError(
             "flex_attention needs a drafter.head_dim of 16 or more; or set runtime.attention=dense"
         )
+    dtype = compute_dtype(run.runtime, placement.drafters)
+    for device in dict.fromkeys(placement.drafters):
+        if uses_kernel(run.runtime, device, dtype, drafter.head_dim):
+            check_kernel(drafter, device, dtype)
     if run.runtime.fp8:
         _check_fp8(run, drafter, placement)
 

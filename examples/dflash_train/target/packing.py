@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from dflash_train.config import RuntimeConfig
 from dflash_train.devices.compiling import Compiler
 from dflash_train.drafter import masks, replica
-from dflash_train.drafter.attention import Bounds, Mask, attend
+from dflash_train.drafter.attention import Bounds, attend, uses_kernel
 from dflash_train.errors import UserError
 
 _ATTENTION = "packed_documents"
@@ -81,22 +81,26 @@ class Packer:
         #: If so, lengths must be whole tiles. The dense mask's cost grows with the square of the row.
         self.uses_flex = runtime.attention != "dense" and replica.flex_trains_on(device)
         self._attend = partial(Compiler(runtime, device).run, attend) if self.uses_flex else attend
+        self._uses_kernel = partial(uses_kernel, runtime, device)
 
     def inputs(self, positions: Tensor) -> dict[str, Any]:
         """The decoder's arguments for tokens that have these `positions` [S] in their documents."""
-        mask = cache(partial(self._mask, positions))
+        bounds = cache(partial(self._bounds, positions))
+        complete = masks.tiles_of if self.uses_flex else masks.grid_of
+        mask = cache(lambda window: complete(bounds(window), len(positions)))
 
         def attend_within(
             queries: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float | None
         ) -> Any:
+            if keys.shape == values.shape and self._uses_kernel(keys.dtype, keys.shape[-1]):
+                return attend(queries, keys, values, bounds(window), scale)
             return self._attend(queries, keys, values, mask(window), scale)
 
         # Given no mask, transformers would look for documents itself, and read `positions` on the host.
         everything = torch.ones_like(positions, dtype=torch.bool)[None]
         return {"position_ids": positions[None], "attention_mask": everything, "attend_within": attend_within}
 
-    def _mask(self, positions: Tensor, window: int | None) -> Mask:
+    def _bounds(self, positions: Tensor, window: int | None) -> Bounds:
         stops = torch.arange(1, len(positions) + 1, dtype=torch.int32, device=positions.device)
         starts = stops - (positions + 1).clamp(max=window or len(positions)).int()
-        bounds = Bounds(starts, stops, torch.zeros_like(stops), torch.zeros_like(stops))
-        return (masks.tiles_of if self.uses_flex else masks.grid_of)(bounds, len(positions))
+        return Bounds(starts, stops, torch.zeros_like(stops), torch.zeros_like(stops))

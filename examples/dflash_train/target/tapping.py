@@ -6,8 +6,8 @@ attention or through the recurrent state of a linear-attention layer. With `pack
 
 import copy
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -86,6 +86,15 @@ def _copy_to(decoder: nn.Module, device: torch.device) -> Any:
     return copy.deepcopy(decoder, moved)
 
 
+@contextmanager
+def _refusing_failed_compiles() -> Iterator[None]:
+    try:
+        yield
+    except torch._dynamo.exc.TorchDynamoException as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise CannotPack(f"that attention cannot be compiled for it ({cause})") from error
+
+
 class TappedTarget:
     """A truncated target on one device, for any number of threads."""
 
@@ -111,13 +120,9 @@ class TappedTarget:
             is_small = self._embedding.shape[1] <= LAUNCH_BOUND_SIZE
             packs = on_gpu and compiles and is_small and run.runtime.attention != "dense"
         if packs:
-            self._try_packing(run)
-        if fuses and self._packer:  # Packed targets are small, and then their rotary embedding matters too.
-            self._compile("Attention")
-        if on_gpu and run.runtime.target_graphs:
-            lengths = {self.padded_length(n) for n in range(1, self._longest + 1, LENGTH_STEP)}
-            own_workspace = run.runtime.compile_mode == "reduce-overhead"
-            self._graphs = Graphs(self._pass, sorted(lengths, reverse=True), device, own_workspace)
+            self._try_packing(run, fuses)
+        if not self._packer:
+            self._record(run)
 
     def padded_length(self, length: int) -> int:
         if self._packer and self._packer.uses_flex:  # A single tile would be compiled apart.
@@ -163,21 +168,33 @@ class TappedTarget:
         else:
             transfer(self._pass(padded)[: len(destination)], destination)
 
-    def _try_packing(self, run: RunConfig) -> None:
-        trial, attention = (
-            self._trial_documents(run.data.max_length),
-            self._decoder.config._attn_implementation,
-        )
-        alone, longest = [self.states(upload(ids, self.device)) for ids in trial], self._longest
+    def _record(self, run: RunConfig) -> None:
+        if self.device.type == "cuda" and run.runtime.target_graphs:
+            lengths = {self.padded_length(n) for n in range(1, self._longest + 1, LENGTH_STEP)}
+            own_workspace = run.runtime.compile_mode == "reduce-overhead"
+            self._graphs = Graphs(self._pass, sorted(lengths, reverse=True), self.device, own_workspace)
+
+    def _try_packing(self, run: RunConfig, fuses: bool) -> None:
+        """Set all of it up, and keep it if the very path that will train gives the right states."""
+        trial = self._trial_documents(run.data.max_length)
+        alone = [self.states(upload(ids, self.device)) for ids in trial]
+        attention, longest, fused = self._decoder.config._attn_implementation, self._longest, []
         try:
             self._packer = Packer(self._decoder, run.runtime, self.device)
             self._longest = round_up(run.row_tokens, LENGTH_STEP)
-            self._check_packed(trial, alone)
+            if fuses:  # Packed targets are small, and then their rotary embedding matters too.
+                fused = self._compile("Attention")
+            with _refusing_failed_compiles():
+                self._record(run)
+                self._check_packed(trial, alone)
         except CannotPack as refusal:
             if run.runtime.target_packing:
                 raise
-            self._packer, self._longest, self.unpacked_because = None, longest, refusal.reason
+            self._packer, self._graphs, self._longest = None, None, longest
+            self.unpacked_because = refusal.reason
             self._decoder.set_attn_implementation(attention)
+            for module in fused:
+                del module.forward
 
     def _trial_documents(self, longest: int) -> list[Ints]:
         """One that crosses a tile, and a short one behind it, in which a leak would show most."""
@@ -186,18 +203,15 @@ class TappedTarget:
 
     def _check_packed(self, documents: Sequence[Ints], alone: Sequence[Tensor]) -> None:
         packed = torch.zeros_like(torch.cat(list(alone)))
-        try:
-            self._tap(documents, packed)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise CannotPack(f"flex_attention cannot be compiled for it ({cause})") from error
+        self._tap(documents, packed)
         for found, expected in zip(packed.split(list(map(len, alone))), alone, strict=True):
             errors = (found - expected).float().norm(dim=1) / expected.float().norm(dim=1)
             if not errors.mean() < torch.finfo(packed.dtype).eps ** 0.5:
                 raise CannotPack("a document then gets other states than it gets alone")
 
-    def _compile(self, *kinds: str) -> None:
+    def _compile(self, *kinds: str) -> list[nn.Module]:
         allow_recompiles_per_device()
-        for module in self._decoder.modules():
-            if type(module).__name__.endswith(kinds):
-                module.forward = torch.compile(module.forward, dynamic=True)
+        modules = [module for module in self._decoder.modules() if type(module).__name__.endswith(kinds)]
+        for module in modules:
+            module.forward = torch.compile(module.forward, dynamic=True)
+        return modules

@@ -1,0 +1,85 @@
+"""The Triton attention kernel: on a GPU, and without one in Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from dflash_train.drafter import attention, attention_check, masks
+from dflash_train.drafter.rows import Document, Padding, draw_anchors, pack_row
+from dflash_train.pipeline import preflight
+from tests.trainer.runs import finished, losses, tiny, tiny_config, train
+
+# The documents' lengths, the most anchors in each, the block size, the window, and the heads.
+CASES = {
+    "documents off the tiles": ((200, 70, 9), 21, 6, None, (6, 2, 64)),
+    "sliding": ((330,), 21, 8, 100, (4, 1, 128)),
+    "keys that are shared out": ((260,), 70, 4, None, (8, 1, 64)),
+    "no groups": ((150, 140), 9, 16, 1, (2, 2, 64)),
+}
+SETTINGS = "runtime.compile_mode=default", "runtime.block_lists=direct"
+KERNEL_SIZES = ["--set", "drafter.head_dim=64", "--set", "runtime.block_lists=direct"]
+
+
+def error_in(case, device, dtype):
+    lengths, anchors, block_size, window, heads = CASES[case]
+    generator = np.random.default_rng(0)
+    documents = [
+        Document(np.zeros(n, np.int64), np.ones(n, bool), draw_anchors(np.ones(n, bool), anchors, generator))
+        for n in lengths
+    ]
+    row = pack_row(documents, block_size, 7.0, Padding(blocks=4))
+    return attention_check.kernel_error(row, window, heads, torch.device(device), dtype)
+
+
+@pytest.fixture
+def hopper():
+    if not attention.uses_kernel(tiny_config(*SETTINGS).runtime, torch.device("cuda"), torch.bfloat16, 64):
+        pytest.skip("needs a Hopper GPU")
+
+
+def test_in_the_interpreter(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    code = f"from {__name__} import *; assert all(error_in(c, 'cpu', torch.float32) < 1e-5 for c in CASES)"
+    status, output = finished("-c", code)
+    assert status == 0, output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_on_a_gpu(case, hopper):
+    assert error_in(case, "cuda", torch.bfloat16) < 0.01
+
+
+@pytest.mark.gpu
+def test_a_run_learns_as_it_does_with_flex_attention(tmp_path, hopper):
+    flags = [*KERNEL_SIZES, "--drafter-devices", "cuda,cuda,cuda"]
+    for name in ("auto", "flex"):
+        command = tiny(tmp_path / name, *flags, "--set", f"runtime.attention={name}", steps=12)
+        status, output = finished("-m", "dflash_train", *command)
+        assert status == 0, output
+    assert losses(tmp_path / "auto") == pytest.approx(losses(tmp_path / "flex"), abs=5e-3)
+    assert losses(tmp_path / "auto") != losses(tmp_path / "flex")
+
+
+@pytest.mark.parametrize(
+    "setting", ["attention=flex", "attention=dense", "block_lists=create_block_mask", "compile_mode=none"]
+)
+def test_a_setting_that_asks_for_something_else_gets_it(setting, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    sizes = torch.device("cuda"), torch.bfloat16, 128
+    assert attention.uses_kernel(tiny_config(*SETTINGS).runtime, *sizes)
+    assert not attention.uses_kernel(tiny_config(*SETTINGS, f"runtime.{setting}").runtime, *sizes)
+
+
+@pytest.mark.parametrize(("extra_keys", "status"), [(0, 0), (1, 1)])
+def test_a_kernel_that_sees_one_key_too_many_is_refused(extra_keys, status, monkeypatch, tmp_path, capsys):
+    def attend(q, k, v, mask):
+        if isinstance(mask, attention.Bounds):
+            mask = masks.grid_of(mask._replace(context_stop=mask.context_stop + extra_keys), len(k))
+        return attention.attend(q, k, v, mask)
+
+    monkeypatch.setattr(preflight, "uses_kernel", lambda *_: True)
+    monkeypatch.setattr(attention_check, "attend", attend)
+    assert train(tmp_path, steps=1) == status
+    assert ("wrong results on cpu; set runtime.attention=flex" in capsys.readouterr().err) == bool(status)
