@@ -24,6 +24,7 @@ GROUPS = {
         "peers specforge 8b",
         "step 8b",
         "step 8b fp8",
+        "step 8b flex",
         "step 8b graphs",
         "step 8b recipe-2",
     ],
@@ -89,6 +90,8 @@ def report_step(size, ours, results, variant):
     print(f"\nOne drafter step, {size} sizes{variant}: 3072 tokens, 512 anchors, median of 15")
     print(f"  dflash-train            {ours['ms']:6.1f} ms  {ours['peak_gib']:5.1f} GiB")
     print(f"  without the update      {ours['row_ms']:6.1f} ms")
+    if "products_ms" in ours:
+        print(f"  its products alone      {ours['products_ms']:6.1f} ms")
     if "agrees" not in ours:  # Another model than the peers'.
         return
     peers = {}

@@ -97,6 +97,29 @@ def check_against_plain(drafting):
     }
 
 
+def time_products(drafting):
+    """The matrix products of a step and nothing else, on random values: no exact step can be faster."""
+    run, weights = drafting.run, drafting.optimiser.weights[DEVICE]
+    head, tokens = drafting.borrowed.head, run.data.max_length
+    slots = run.train.anchors * drafting.config.block_size
+    # Each matrix, the rows that pass it, and whether they and it need a gradient.
+    uses = [(head, slots - run.train.anchors, True, False), (weights["fc"], tokens, False, True)]
+    for name, weight in weights.items():
+        if name.endswith("_proj"):
+            uses.append((weight, slots + tokens * name.endswith("kv_proj"), True, True))
+    states = [head.new_empty(rows, weight.shape[1]).normal_() for weight, rows, *_ in uses]
+
+    def products():
+        for inputs, (weight, _, to_inputs, to_weight) in zip(states, uses, strict=True):
+            outputs = inputs @ weight.T
+            if to_inputs:
+                outputs @ weight
+            if to_weight:
+                outputs.T @ inputs
+
+    return time_step(products)["ms"]
+
+
 def rehearse(run, config):
     """Compile with a single layer, which needs little memory and serves for all of them."""
     Drafting(run, dataclasses.replace(config, layer_types=config.layer_types[:1])).step()
@@ -113,6 +136,8 @@ def measure(size, variant=None):
         print_profile(drafting.step)
         result["row_ms"] = time_step(drafting.add_row, 1, 3)["ms"]
         drafting.replica.reset()
+        if variant is None:
+            result["products_ms"] = time_products(drafting)
         release_memory()
         if config.dflash2:  # Under random weights its candidates are near-ties, which rounding decides.
             return result

@@ -17,7 +17,7 @@ CASES = {
     "no groups": ((150, 140), 9, 16, 1, (2, 2, 64)),
 }
 SETTINGS = "runtime.compile_mode=default", "runtime.block_lists=direct"
-KERNEL_SIZES = ["--set", "drafter.head_dim=64", "--set", "runtime.block_lists=direct"]
+KERNEL_SIZES = ["--set", "target.random.head_dim=64", "--set", "runtime.block_lists=direct"]
 
 
 def error_in(case, device, dtype):
@@ -38,7 +38,8 @@ def hopper():
 
 
 def test_in_the_interpreter(monkeypatch):
-    pytest.importorskip("triton")
+    # Before 3.7 the interpreter cannot take a loop's length from a tensor under NumPy 2.4.
+    pytest.importorskip("triton", "3.7" if np.lib.NumpyVersion(np.__version__) >= "2.4.0" else None)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     code = f"from {__name__} import *; assert all(error_in(c, 'cpu', torch.float32) < 1e-5 for c in CASES)"
     status, output = finished("-c", code)
@@ -52,12 +53,14 @@ def test_on_a_gpu(case, hopper):
 
 
 @pytest.mark.gpu
-def test_a_run_learns_as_it_does_with_flex_attention(tmp_path, hopper):
-    flags = [*KERNEL_SIZES, "--drafter-devices", "cuda,cuda,cuda"]
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_run_learns_as_it_does_with_flex_attention(mode, tmp_path, hopper):
+    devices = "--target-devices", "cuda,cuda", "--drafter-devices", "cuda,cuda,cuda"
     for name in ("auto", "flex"):
-        command = tiny(tmp_path / name, *flags, "--set", f"runtime.attention={name}", steps=12)
-        status, output = finished("-m", "dflash_train", *command)
+        flags = *KERNEL_SIZES, *devices, "--compile-mode", mode, "--set", f"runtime.attention={name}"
+        status, output = finished("-m", "dflash_train", *tiny(tmp_path / name, *flags, steps=12))
         assert status == 0, output
+        assert "one document at a time" not in output
     assert losses(tmp_path / "auto") == pytest.approx(losses(tmp_path / "flex"), abs=5e-3)
     assert losses(tmp_path / "auto") != losses(tmp_path / "flex")
 

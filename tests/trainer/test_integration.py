@@ -110,3 +110,4 @@ def test_five_and_three_threads_train_in_bfloat16_for_100_steps(mode, tmp_path):
     by_drafters = [replays.get(f"drafter-{index}", 0) for index in range(3)]
     # A row a step, less the first of each shape. Under reduce-overhead: four parts, forward and backward.
     assert min(by_drafters) > (7 * 100 if mode == "reduce-overhead" else 60), replays
+    assert replays.get("MainThread", 0) >= (99 if mode == "default" else 0), replays  # the updates
