@@ -17,7 +17,11 @@ CASES = {
     "no groups": ((150, 140), 9, 16, 1, (2, 2, 64)),
 }
 SETTINGS = "runtime.compile_mode=default", "runtime.block_lists=direct"
-KERNEL_SIZES = ["--set", "target.random.head_dim=64", "--set", "runtime.block_lists=direct"]
+TARGET = (
+    'target.random={model_type="qwen3", vocab_size=128, hidden_size=64, intermediate_size=128, '
+    "num_hidden_layers=6, num_attention_heads=4, num_key_value_heads=2, head_dim=64}"
+)
+KERNEL_SIZES = ["--set", TARGET, "--set", "drafter.head_dim=64", "--set", "runtime.block_lists=direct"]
 
 
 def error_in(case, device, dtype):
