@@ -65,6 +65,7 @@ def test_a_run_learns_as_it_does_with_flex_attention(mode, tmp_path, hopper):
         status, output = finished("-m", "dflash_train", *tiny(tmp_path / name, *flags, steps=12))
         assert status == 0, output
         assert "one document at a time" not in output
+        assert "cuBLAS" not in output
     assert losses(tmp_path / "auto") == pytest.approx(losses(tmp_path / "flex"), abs=5e-3)
     assert losses(tmp_path / "auto") != losses(tmp_path / "flex")
 

@@ -26,7 +26,8 @@ def kernel_error(
     def results(mask: Mask, dtype: torch.dtype) -> list[Tensor]:
         q, k, v = (tensor.detach().to(dtype).requires_grad_() for tensor in inputs)
         output = attend(q, k, v, mask)
-        return [output.detach(), *torch.autograd.grad(output, (q, k, v), gradient.to(dtype))]
+        with torch.autograd.set_multithreading_enabled(False):  # On autograd's new thread, cuBLAS would warn.
+            return [output.detach(), *torch.autograd.grad(output, (q, k, v), gradient.to(dtype))]
 
     plain = results(masks.grid_of(bounds, len(row.positions)), torch.float32)
     pairs = zip(results(bounds, dtype), plain, strict=True)

@@ -116,7 +116,8 @@ def check_works(device: torch.device, dtype: torch.dtype) -> None:
     )
 
     def results(product: Tensor) -> list[Tensor]:
-        return [product, *torch.autograd.grad(product, (states, weight), gradient)]
+        with torch.autograd.set_multithreading_enabled(False):  # On autograd's new thread, cuBLAS would warn.
+            return [product, *torch.autograd.grad(product, (states, weight), gradient)]
 
     try:
         ours = results(linear(states, weight))

@@ -80,6 +80,8 @@ class Packer:
         decoder.set_attn_implementation(_ATTENTION)
         #: If so, lengths must be whole tiles. The dense mask's cost grows with the square of the row.
         self.uses_flex = runtime.attention != "dense" and replica.flex_trains_on(device)
+        # Uncompiled, flex_attention computes the whole grid too, and cannot be recorded in a CUDA graph.
+        self.uses_flex &= runtime.compile_mode != "none"
         self._attend = partial(Compiler(runtime, device).run, attend) if self.uses_flex else attend
         self._uses_kernel = partial(uses_kernel, runtime, device)
 
