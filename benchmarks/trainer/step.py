@@ -98,7 +98,7 @@ def check_against_plain(drafting):
 
 
 def time_products(drafting):
-    """The matrix products of a step and nothing else, on random values: no exact step can be faster."""
+    """The matrix products of a step and nothing else, on random values."""
     run, weights = drafting.run, drafting.optimiser.weights[DEVICE]
     head, tokens = drafting.borrowed.head, run.data.max_length
     slots = run.train.anchors * drafting.config.block_size
