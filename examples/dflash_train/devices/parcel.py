@@ -1,4 +1,4 @@
-"""Many small tensors, sent to a device in one copy. A copy costs the host the same whatever its size."""
+"""Many small tensors, sent to a device in one copy. The host pays by the copy more than by the byte."""
 
 from typing import Any, NamedTuple
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dflash_train.drafter import masks
 from dflash_train.drafter.attention import TILE, Mask, attend
+from dflash_train.drafter.comparing import with_gradients, worst_error
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.rows import Document, Padding, Row, pack_row
 from dflash_train.errors import UserError
@@ -25,13 +26,10 @@ def kernel_error(
 
     def results(mask: Mask, dtype: torch.dtype) -> list[Tensor]:
         q, k, v = (tensor.detach().to(dtype).requires_grad_() for tensor in inputs)
-        output = attend(q, k, v, mask)
-        with torch.autograd.set_multithreading_enabled(False):  # On autograd's new thread, cuBLAS would warn.
-            return [output.detach(), *torch.autograd.grad(output, (q, k, v), gradient.to(dtype))]
+        return with_gradients(attend(q, k, v, mask), (q, k, v), gradient.to(dtype))
 
     plain = results(masks.grid_of(bounds, len(row.positions)), torch.float32)
-    pairs = zip(results(bounds, dtype), plain, strict=True)
-    return float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
+    return worst_error(results(bounds, dtype), plain)
 
 
 def check_kernel(config: DrafterConfig, device: torch.device, dtype: torch.dtype) -> None:

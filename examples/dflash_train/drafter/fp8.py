@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dflash_train.drafter.comparing import with_gradients, worst_error
 from dflash_train.errors import UserError
 
 #: cuBLAS takes only sizes that are multiples of this. In the backward pass that includes the number of rows.
@@ -114,15 +115,10 @@ def check_works(device: torch.device, dtype: torch.dtype) -> None:
         torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
         for shape in ((160, 48), (272, 48), (160, 272))
     )
-
-    def results(product: Tensor) -> list[Tensor]:
-        with torch.autograd.set_multithreading_enabled(False):  # On autograd's new thread, cuBLAS would warn.
-            return [product, *torch.autograd.grad(product, (states, weight), gradient)]
-
     try:
-        ours = results(linear(states, weight))
+        ours = with_gradients(linear(states, weight), (states, weight), gradient)
     except Exception as error:  # Triton's errors are no RuntimeErrors.
         raise UserError(f"runtime.fp8 is set, but {device} has no FP8 matrix products ({error})") from error
-    for found, exact in zip(ours, results(F.linear(states, weight)), strict=True):
-        if not (found - exact).norm() < _TOLERANCE * exact.norm():
-            raise UserError(f"runtime.fp8 is set, but FP8 matrix products give wrong results on {device}")
+    exact = with_gradients(F.linear(states, weight), (states, weight), gradient)
+    if not worst_error(ours, exact) < _TOLERANCE:
+        raise UserError(f"runtime.fp8 is set, but FP8 matrix products give wrong results on {device}")

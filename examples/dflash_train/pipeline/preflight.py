@@ -99,12 +99,9 @@ def check(
         raise UserError(
             "flex_attention needs a drafter.head_dim of 16 or more; or set runtime.attention=dense"
         )
-    dtype = compute_dtype(run.runtime, placement.drafters)
-    for device in dict.fromkeys(placement.drafters):
-        if uses_kernel(run.runtime, device, dtype, drafter.head_dim):
-            check_kernel(drafter, device, dtype)
     if run.runtime.fp8:
-        _check_fp8(run, drafter, placement)
+        _check_fp8_sizes(drafter)
+    _check_kernels(run, drafter, placement)
 
     corpus = load_corpus(run, tokenizer, target.vocab_size, display.tell_now_and_then)
     for note in corpus.notes:
@@ -124,14 +121,21 @@ def check(
     return start
 
 
-def _check_fp8(run: RunConfig, drafter: DrafterConfig, placement: Placement) -> None:
+def _check_fp8_sizes(drafter: DrafterConfig) -> None:
     for name in ("hidden_size", "intermediate_size", "head_dim"):
         if (size := getattr(drafter, name)) % fp8.MULTIPLE:
             raise UserError(
                 f"runtime.fp8 needs a multiple of {fp8.MULTIPLE} for the drafter's {name}, not {size}"
             )
+
+
+def _check_kernels(run: RunConfig, drafter: DrafterConfig, placement: Placement) -> None:
+    dtype = compute_dtype(run.runtime, placement.drafters)
     for device in dict.fromkeys(placement.drafters):
-        fp8.check_works(device, compute_dtype(run.runtime, placement.drafters))
+        if uses_kernel(run.runtime, device, dtype, drafter.head_dim):
+            check_kernel(drafter, device, dtype)
+        if run.runtime.fp8:
+            fp8.check_works(device, dtype)
 
 
 def _check_same_target(run: RunConfig, digest: str | None, folder: RunFolder, display: Display) -> None:
