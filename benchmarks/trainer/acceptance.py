@@ -20,7 +20,7 @@ from dflash_train.data.corpus import load_corpus
 from dflash_train.devices import compute_dtype
 from dflash_train.drafter import export
 from dflash_train.drafter.replica import Borrowed, Replica
-from dflash_train.drafter.rows import Document
+from dflash_train.drafter.rows import Document, draw_anchors
 from dflash_train.output.folder import RunFolder
 from dflash_train.target.loading import frozen_tables, load_target, load_tokenizer
 from dflash_train.target.tapping import TappedTarget, truncate
@@ -71,7 +71,7 @@ def acceptance_length(path, *files):
     samples, means = load_corpus(run, load_tokenizer(run.target), config.vocab_size).held_out, []
     for index in range(len(samples)):
         ids, mask = (tensor.numpy() for tensor in samples[index])
-        document = Document(ids, mask, np.flatnonzero(mask[:-1] & mask[1:]))
+        document = Document(ids, mask, draw_anchors(mask, len(mask), np.random.default_rng(0)))  # all of them
         means.append(mean_round(right_slots(target, replica, head, document)))
     return statistics.fmean(means)
 
