@@ -30,7 +30,7 @@ lint: $(READY)
 
 $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)" "transformers[serving]" --editable ".[dflash,hub,test,lint]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" "transformers[serving]" --editable ".[dflash,hub,test,test-libraries,lint]"
 	$(BIN)/pip install --quiet --no-compile --no-deps dflash==0.1.0  # the authors' model, to test ours against
 	touch $@
 

@@ -27,13 +27,13 @@ NAMESAKES = {"code", "cudagraphify_impl", "disable", "local", "serialize", "star
 PUBLIC = {"get_default_dtype", "linspace"}  # torch's stable interface, which the library uses freely
 LIST_TARGETS = f"""
 import {PACKAGE} as library
-from {PACKAGE}._registry import STEPS
+from {PACKAGE}._registry import all_steps
 from {PACKAGE}._report import import_patched_modules
 from {PACKAGE}._targets import expects_its_targets
 library.install()
 import_patched_modules()
 steps = [step for patch in library.status().values() for step in patch.steps if step.state == "applied"]
-steps = [step for step in steps if expects_its_targets(STEPS[step.name])]
+steps = [step for step in steps if expects_its_targets(all_steps()[step.name])]
 print(*sorted({{target for step in steps for target in step.targets}}))
 """
 
@@ -76,7 +76,7 @@ def load_library_without(target: str, ambiguous: set[str]) -> str:
     usual = importlib.machinery.SourceFileLoader.get_code
     importlib.machinery.SourceFileLoader.get_code = get_code
     registry = importlib.import_module(f"{PACKAGE}._registry")
-    for step in [] if everywhere else registry.STEPS.values():
+    for step in [] if everywhere else registry.all_steps().values():
         if path:
             names = step.touches.get(module, [])
             names[:] = [re.sub(rf"\b{name}\b", f"{name}_moved", n) if n == path else n for n in names]

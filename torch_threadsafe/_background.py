@@ -6,12 +6,10 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from ._errors import UnsupportedError
 from ._patches.background.misses import Background, answer_misses
 from ._patches.background.worker import worker
 from ._patches.dynamo.contexts import context_of
-from ._registry import install, is_installed, status
-from ._status import State
+from ._registry import require
 
 _Compilable = TypeVar("_Compilable", bound=Callable[..., Any])
 
@@ -34,19 +32,13 @@ def compile_in_background(model: Any = None, **options: Any) -> Any:
         return lambda model: compile_in_background(model, **options)
     if not callable(model):
         raise TypeError(f"compile_in_background() takes a module or a function, not {type(model).__name__}")
-    if not is_installed():
-        install()
+    for module in ("torch._dynamo", "torch._inductor.config"):
+        importlib.import_module(module)
+    require(answer_misses, by="compile_in_background()")
     for_worker = torch.compile(model, **options)
     # With fullgraph=True, torch would raise at the end of an eager call. The worker applies that option.
     in_foreground: dict[str, Any] = options | {"fullgraph": False}
     compiled = torch.compile(model, **in_foreground) if options.get("fullgraph") else for_worker
-    importlib.import_module("torch._inductor.config")
-    step = next(step for step in status()["background"].steps if step.name == answer_misses.name)
-    if step.state is not State.APPLIED:
-        raise UnsupportedError(
-            f"compile_in_background() needs the patch 'background', which is "
-            f"{step.state.value}: {step.reason}"
-        )
     if (context := context_of(compiled)) is not None:  # else compiling is disabled
         context.callback._threadsafe_background = Background(context_of(for_worker))
     return compiled

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 PATCHES: dict[str, "Patch"] = {}
-"""Every patch, by name. Importing `_patches` fills it."""
+"""Every patch, by name. Importing `_patches` and `_adapters` fills it."""
 
 
 class NotNeeded(Exception):

@@ -11,18 +11,19 @@ from types import ModuleType
 import torch
 import wrapt
 
+from ._core.compile_lock import compile_lock
+from ._core.locks import new_lock
+from ._editing.edits import Edits
 from ._errors import PatchError, ThreadSafetyWarning, UnsupportedError
-from ._patch import NotNeeded, Patch, Step, Unrecognised
-from ._patches import PATCHES
-from ._primitives.edits import Edits
-from ._primitives.forks import ForkSafeLock
-from ._primitives.lock import compile_lock
+from ._patch import PATCHES, NotNeeded, Patch, Step, Unrecognised
 from ._status import PatchStatus, State, StepStatus, summarise
 from ._targets import expects_its_targets, missing_targets
 
 SKIP_VARIABLE = "TORCH_THREADSAFE_SKIP"
 
-STEPS = {step.name: step for patch in PATCHES.values() for step in patch.all_steps()}
+
+def all_steps() -> dict[str, Step]:
+    return {step.name: step for patch in PATCHES.values() for step in patch.all_steps()}
 
 
 class _Installation:
@@ -42,7 +43,7 @@ class _Installation:
 
 
 # Protects the state below. Import hooks take it while holding import locks, so its holder never imports.
-_lock = ForkSafeLock()
+_lock = new_lock()
 _current = _Installation()
 _watched: set[str] = set()
 _imported: dict[str, ModuleType] = {}
@@ -96,15 +97,21 @@ def uninstall() -> None:
         finished.edits.undo()
 
 
-def is_installed() -> bool:
-    return bool(_current.chosen)
+def require(step: Step, by: str) -> None:
+    """For a public function that cannot work without `step`. Installs, if nobody has."""
+    if not _current.chosen:
+        install()
+    if _current.outcomes.get(step, (None,))[0] is not State.APPLIED:
+        name = step.name.partition(".")[0]
+        found = next(each for each in status()[name].steps if each.name == step.name)
+        raise UnsupportedError(f"{by} needs the patch {name!r}, which is {found.state.value}: {found.reason}")
 
 
 def installed_as() -> tuple[list[str], list[str]]:
     """The `only` and `skip` with which one call of `install()` would do what all so far have done."""
     with _lock:
         taken = {step.name for step in (*_current.waiting, *_current.outcomes)}
-        return sorted(_current.chosen), sorted(_current.skipped.keys() & STEPS.keys() - taken)
+        return sorted(_current.chosen), sorted(_current.skipped.keys() - PATCHES.keys() - taken)
 
 
 def status() -> dict[str, PatchStatus]:
@@ -133,7 +140,7 @@ def _left_out(only: Iterable[str] | str | None, skip: Iterable[str] | str | None
     """Map each patch or step that the caller does not want to the reason."""
     reasons: dict[str, str] = {}
     for given, where in ((os.environ.get(SKIP_VARIABLE), SKIP_VARIABLE), (skip, "skip")):
-        reasons |= dict.fromkeys(_names(given or (), where, [*PATCHES, *STEPS]), f"in {where}")
+        reasons |= dict.fromkeys(_names(given or (), where, [*PATCHES, *all_steps()]), f"in {where}")
     if only is not None:
         reasons |= dict.fromkeys(PATCHES.keys() - _names(only, "only", PATCHES), "not in only")
     return reasons

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 
 from . import PatchStatus, State, ThreadSafetyWarning, __version__, status
-from ._patches import PATCHES
+from ._patch import PATCHES
 
 
 def versions() -> dict[str, str | None]:

@@ -2,7 +2,8 @@
 
 from typing import Literal, TypedDict
 
-from ._primitives.forks import ForkSafeLock
+from ._core.compile_lock import compile_lock
+from ._core.locks import new_lock
 
 
 class Stats(TypedDict):
@@ -26,7 +27,7 @@ class Stats(TypedDict):
     """Background compiles that failed."""
 
 
-_lock = ForkSafeLock()  # protects _totals; nothing else is taken while it is held
+_lock = new_lock()  # protects _totals; nothing else is taken while it is held
 _totals = Stats(
     compiles=0,
     duplicates_avoided=0,
@@ -42,7 +43,7 @@ _totals = Stats(
 def stats() -> Stats:
     """Return a copy of the counters."""
     with _lock:
-        return _totals.copy()
+        return _totals | {"lock_waits": compile_lock.waits, "seconds_waited": compile_lock.seconds_waited}
 
 
 def count(
@@ -55,9 +56,3 @@ def count(
 def set_pending(compiles: int) -> None:
     with _lock:
         _totals["pending_compiles"] = compiles
-
-
-def count_wait(seconds: float) -> None:
-    with _lock:
-        _totals["lock_waits"] += 1
-        _totals["seconds_waited"] += seconds

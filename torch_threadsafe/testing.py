@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from ._primitives.threads import current_frames, outwards_from
+from ._stacks import current_frames, outwards_from
 
 __all__ = ["hammer"]
 

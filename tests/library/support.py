@@ -1,37 +1,49 @@
 """Every library test runs in a process of its own, through one of these decorators."""
 
+import collections
+import contextlib
 import functools
 import importlib.util
 import os
 import pkgutil
+import queue
 import re
 import sys
+import sysconfig
 import threading
 import time
 from collections.abc import Callable
 from types import FunctionType
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker, race
 from torch_threadsafe._check.isolation import run_isolated
-from torch_threadsafe._patches import PATCHES
-from torch_threadsafe._primitives.lock import CompileLock
-from torch_threadsafe._primitives.threads import current_frames
-from torch_threadsafe._registry import STEPS
+from torch_threadsafe._core.compile_lock import CompileLock
+from torch_threadsafe._patch import PATCHES
+from torch_threadsafe._patches.state.dtype_mode import real_default
+from torch_threadsafe._registry import all_steps
+from torch_threadsafe._stacks import current_frames, outwards_from
 from torch_threadsafe._targets import expects_its_targets
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the children: an OpenMP pool does not survive a fork
 
+STEPS = all_steps()
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # The default on free-threaded Python. torch's own context variables then reach the threads of a test.
 INHERITS_CONTEXT = bool(getattr(sys.flags, "thread_inherit_context", False))
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-needs_transformers = pytest.mark.skipif(
-    not importlib.util.find_spec("transformers"), reason="needs transformers"
-)
+
+
+def needs(*packages):
+    missing = [name for name in packages if not importlib.util.find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+needs_triton, needs_transformers = needs("triton"), needs("transformers")
 
 
 class Scenario(NamedTuple):
@@ -172,6 +184,13 @@ def beside(context, function):
     return race(inside(context, gate), gate, function)[1]
 
 
+def older_thread():
+    """A function that runs its argument on a thread which no hand-over reaches from now on."""
+    jobs, results = queue.SimpleQueue(), queue.SimpleQueue()
+    Worker(lambda: collections.deque((results.put(job()) for job in iter(jobs.get, None)), 0))
+    return lambda job: (jobs.put(job), results.get(timeout=TIMEOUT))[1]
+
+
 def together(function, count):
     """Call `function(index)` on `count` threads that start together, and return the results."""
     barrier = threading.Barrier(count)
@@ -189,7 +208,7 @@ def waits_for_the_compile_lock(worker):
     deadline = time.monotonic() + TIMEOUT
     while worker.is_alive():
         frame = current_frames().get(worker.ident)
-        if frame is not None and frame.f_code is CompileLock._wait.__code__:
+        if any(each.f_code is CompileLock._wait.__code__ for each in outwards_from(frame)):
             return True
         assert time.monotonic() < deadline, "the thread neither waits nor ends"
         worker.join(0.01)
@@ -214,3 +233,11 @@ def on_autograd_thread(function):
 
     nest()
     return results[0]
+
+
+@contextlib.contextmanager
+def watching_the_real_default():
+    """Yields a list of the dtypes that `scoped()` or an adapter has shown to the whole process."""
+    shown, show = [], real_default.show
+    with mock.patch.object(real_default, "show", lambda dtype: (shown.append(dtype), show(dtype))):
+        yield shown

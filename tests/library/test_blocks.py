@@ -154,22 +154,33 @@ def test_stances_that_two_threads_keep_and_then_enter():
     assert runs_compiled(), "stuck in eager"
 
 
-@cured_by("stance.blocks", "before it was entered")
-def test_stance_of_a_with_statement_is_not_seen_between_its_construction_and_its_entry():
+@isolated()
+def test_guards_are_not_skipped_for_others_by_a_stance_that_is_about_to_be_entered():
     def block():
-        sys.settrace(
-            lambda frame, *_: gate() if frame.f_code.co_name == "__enter__" and made(frame) else None
-        )
-        with torch.compiler.set_stance("force_eager"):
-            sys.settrace(None)
+        stance = torch.compiler.set_stance(skip_guard_eval_unsafe=True)
+        gate()
+        with stance:
+            pass
 
-    def made(frame):
-        return isinstance(frame.f_locals.get("self"), torch._dynamo.set_stance) and "prev" in vars(
-            frame.f_locals["self"]
-        )
-
+    scale = torch.compile(lambda x, mode: x * 2 if mode == "double" else x * 10, backend="eager")
+    scale(X, "double")
     gate = Gate()
-    assert race(block, gate, runs_compiled)[1], "it applied to another thread before it was entered"
+    assert race(block, gate, lambda: scale(X, "tenfold"))[1][0] == 10
+
+
+@cured_by("stance.blocks", "another thread saw")
+def test_stance_of_a_decorated_function_is_never_the_processs():
+    def call():
+        sys.settrace(
+            lambda frame, *_: gate() if frame.f_code.co_name == "__enter__" and is_stance(frame) else None
+        )
+        decorated()
+
+    def is_stance(frame):
+        return isinstance(frame.f_locals.get("self"), torch._dynamo.set_stance)
+
+    gate, decorated = Gate(), torch.compiler.set_stance("force_eager")(lambda: sys.settrace(None))
+    assert race(call, gate, runs_compiled)[1], "another thread saw it"
 
 
 @isolated()

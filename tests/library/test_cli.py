@@ -8,7 +8,7 @@ import torch
 
 from torch_threadsafe import __version__
 from torch_threadsafe.__main__ import main
-from torch_threadsafe._patches import PATCHES
+from torch_threadsafe._patch import PATCHES
 
 PROGRAM = """
 import sys, neighbour, torch_threadsafe

@@ -10,7 +10,6 @@ import tempfile
 import threading
 import types
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,27 +22,28 @@ import torch_threadsafe
 from torch_threadsafe._check import races
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._check.races import Backend, compile_held_in_backend, with_graph_break
-from torch_threadsafe._primitives.lock import compile_lock
-from torch_threadsafe._primitives.threads import FREE_THREADED
 
-from .support import TORCH, as_on_stock, cured_by, isolated, waits_for_the_compile_lock
+from .support import FREE_THREADED, TORCH, as_on_stock, cured_by, isolated, waits_for_the_compile_lock
 
 X = torch.ones(3)
 
 
-@cured_by("compile_lock groundwork.share_lock", "would wait for autograd")
+@cured_by("compile_lock.own_backward_passes groundwork.share_lock", "would wait for autograd")
 def test_holder_runs_its_own_backward_passes():
+    def backward():
+        x = torch.ones((), requires_grad=True)
+        x.register_hook(lambda _: seen.append(torch._C._is_multithreading_enabled()))
+        x.backward()
+
     seen = []
-    torch.compile(
-        lambda x: x + 1, backend=Backend(lambda: seen.append(torch._C._is_multithreading_enabled()))
-    )(X)
+    torch.compile(lambda x: x + 1, backend=Backend(backward))(X)
     with torch._dynamo.convert_frame.compile_lock:
-        seen.append(torch._C._is_multithreading_enabled())
-    assert seen == [False, False], "the holder would wait for autograd's device thread"
-    assert torch._C._is_multithreading_enabled()
+        backward()
+    backward()
+    assert seen == [False, False, True], "the holder would wait for autograd's device thread"
 
 
-@cured_by("compile_lock", "hung")
+@cured_by("imports.lend_to_importers", "hung")
 def test_module_that_compiles_at_import_beside_compile_that_imports_it():
     gate, folder = Gate(), tempfile.TemporaryDirectory()
     sys.modules["hooks"] = types.SimpleNamespace(gate=gate)
@@ -64,50 +64,6 @@ def test_module_that_compiles_at_import_beside_compile_that_imports_it():
     gate.open()
     importer.result(5)
     assert torch.equal(compiler.result(), X * 3)
-
-
-@as_on_stock
-def test_backend_that_waits_for_a_pool_which_traces():
-    def trace(function):
-        return torch.fx.symbolic_trace(function)
-
-    def nested(x):
-        traced.append(Worker(lambda: trace(lambda x: x * 2)).result())
-        return x + 1
-
-    with ThreadPoolExecutor(2) as pool:
-        backend = Backend(lambda: traced.extend(pool.map(trace, [nested], timeout=60)))
-        traced = []
-        assert torch.compile(lambda x: x + 1, backend=backend)(X)[0] == 2
-    assert [function(3) for function in traced] == [6, 4]
-
-
-@isolated()
-def test_lock_is_lent_to_one_piece_of_work_at_a_time_and_comes_back_before_others_get_it():
-    gate, parked, order = Gate(), Gate(), []
-
-    def borrow(name, pause):
-        with compile_lock:
-            pause()
-            order.append(name)
-
-    def lend():
-        with compile_lock:
-            workers.append(Worker(lambda: borrow("first", gate)))
-            assert gate.reached.wait(60)
-            workers.append(Worker(lambda: borrow("second", int)))
-            parked()
-
-    workers = []
-    lender = parked.hold(lend)
-    stranger = Worker(lambda: borrow("stranger", int))
-    assert not workers[1].settle(or_stalls=True)
-    parked.open()
-    assert not stranger.settle(or_stalls=True)
-    gate.open()
-    for worker in (lender, stranger, *workers):
-        worker.result()
-    assert order[0] == "first" and len(order) == 3
 
 
 @cured_by("compile_once cache_miss.intercept", r"compiled \d+ times")

@@ -16,10 +16,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_threadsafe
 from torch_threadsafe._check.harness import Gate, Worker, race
+from torch_threadsafe._core import context
 from torch_threadsafe._patches.cuda_graphs import streams as cudagraph_streams
 from torch_threadsafe._patches.cuda_graphs import turns
 from torch_threadsafe._patches.groundwork import draws
-from torch_threadsafe._primitives.per_thread import has_company
 
 from .support import TORCH, cured_by, isolated, on_autograd_thread
 
@@ -141,10 +141,11 @@ def test_graphs_go_with_their_function():
 
 
 @isolated()
-def test_autograds_thread_is_in_company_only_if_its_caller_is():
-    assert not has_company()
-    assert not on_autograd_thread(has_company)
-    assert Worker(lambda: on_autograd_thread(has_company)).result()
+def test_autograds_thread_is_no_second_thread():
+    assert on_autograd_thread(context.here) is context.here()
+    assert not context.threaded
+    assert Worker(lambda: on_autograd_thread(context.here)).result() is not context.here()
+    assert context.threaded
 
 
 def bare_tree():
@@ -316,16 +317,24 @@ def test_random_operators_pause_at_the_gate_and_are_otherwise_unchanged():
         own = torch.Generator().manual_seed(1)
         return [torch.randn(3), torch.randint(9, (3,), generator=own), torch.randperm(3), compiled(X)]
 
-    want, draws.on_cpu.outer = draw(), turns.gate  # as for CUDA's
-    draws.kernels.hold(turns.gate)
+    class Gated:
+        """Stands for the CPU's generator, and passes the gate as CUDA's draws do."""
+
+        real = torch.default_generator
+
+        def draw(self, function, args, kwargs):
+            return turns.gate.run(None, function, *args, **kwargs)
+
+    want, draws.Cpu.generator = draw(), Gated()
+    draws.intercept()
     torch.compiler.reset()
     assert all(map(torch.equal, draw(), want))
-    turns.gate.close()
+    capture = turns.gate.enter(object())
     assert torch.rand(1) < 1  # the capturing thread may
     drawing = Worker(lambda: torch.nn.functional.dropout(X))
     assert not drawing.settle(or_stalls=True)
     assert Worker(lambda: X.sum()).result() == 3
-    turns.gate.open()
+    capture.leave()
     assert drawing.result().shape == X.shape
 
 
@@ -333,11 +342,12 @@ def test_random_operators_pause_at_the_gate_and_are_otherwise_unchanged():
 def test_gate_closes_only_when_those_inside_have_left():
     gate, order = Gate(), []
 
-    def nested_call():
-        with turns.gate:
-            gate()
-            with turns.gate:
-                order.append("inside")
+    def inside():
+        gate()
+        turns.gate.run(None, order.append, "inside")
 
-    race(nested_call, gate, lambda: (turns.gate.close(), order.append("closed")), may_wait=True)
+    def capture():
+        turns.gate.run(object(), order.append, "closed")
+
+    race(lambda: turns.gate.run(None, inside), gate, capture, may_wait=True)
     assert order == ["inside", "closed"]

@@ -40,7 +40,7 @@ def test_hammer_catches_seeded_draws():
     hammer(sample, [(1,), (2,)])
 
 
-@cured_by("random_streams.fork_rng", "wrong gradient")
+@cured_by("random_streams.cpu", "wrong gradient")
 def test_hammer_catches_checkpointed_dropout():
     def step(x):
         y = checkpoint(lambda x: F.dropout(slowly(F.dropout(x))), x, use_reentrant=False)

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.flop_counter import FlopCounterMode
 
+import torch_threadsafe
 from torch_threadsafe import ThreadSafetyWarning
 from torch_threadsafe._check.harness import Gate, race
 from torch_threadsafe._check.races import Net, compile_held_in_backend
@@ -18,7 +19,6 @@ X = torch.ones(3)
 
 
 SETTINGS = {
-    "settings.set_default_dtype": lambda: torch.set_default_dtype(torch.float64),
     "settings.set_default_tensor_type": lambda: torch.set_default_tensor_type(torch.DoubleTensor),
     "settings.use_deterministic_algorithms": lambda: torch.use_deterministic_algorithms(True),
     "settings.set_float32_matmul_precision": lambda: torch.set_float32_matmul_precision("high"),
@@ -40,6 +40,17 @@ def change_beside_compile(change):
 @each_cured_by(SETTINGS, REVERTED)
 def test_setting_beside_compile(step):
     change_beside_compile(SETTINGS[step])
+
+
+@cured_by("settings.set_default_dtype hand_swaps.default_dtype", REVERTED)
+def test_default_dtype_beside_compile():
+    change_beside_compile(lambda: torch.set_default_dtype(torch.float64))
+
+
+@cured_by("settings.set_default_dtype", REVERTED, installed=False)
+def test_default_dtype_beside_compile_without_hand_swaps():
+    torch_threadsafe.install(skip="hand_swaps.default_dtype")
+    change_beside_compile(lambda: torch.set_default_dtype(torch.float64))
 
 
 @cured_by("settings.set_deterministic_debug_mode settings.use_deterministic_algorithms", REVERTED)

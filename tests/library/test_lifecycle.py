@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 import warnings
-import weakref
 from types import FunctionType
 
 import pytest
@@ -25,10 +24,10 @@ from torch_threadsafe import (
 )
 from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker
 from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
-from torch_threadsafe._patches import PATCHES
-from torch_threadsafe._primitives.lock import PATIENCE_VARIABLE, compile_lock
-from torch_threadsafe._primitives.threads import current_frames, other_threads, outwards_from
+from torch_threadsafe._core.compile_lock import PATIENCE_VARIABLE, compile_lock
+from torch_threadsafe._patch import PATCHES
 from torch_threadsafe._report import import_patched_modules
+from torch_threadsafe._stacks import current_frames, outwards_from
 
 from .support import as_on_stock, isolated, on_autograd_thread, together
 
@@ -232,53 +231,7 @@ def test_switches_held_round_backward_reach_autograds_threads():
 
 
 @isolated()
-def test_looking_for_other_threads_keeps_none_of_their_tensors_alive():
-    """A tree of CUDA graphs fails if a tensor outlives the function that had it."""
-    first, kept = Gate(), []
-
-    def use_a_tensor(gate):
-        tensor = torch.ones(1)
-        gate()
-        return weakref.ref(tensor)
-
-    waiting = [(first, first.hold(lambda: use_a_tensor(first)))]
-
-    def let_one_return(frame, event, value):  # wherever the interpreter could switch threads
-        if event in ("return", "c_return") and frame.f_globals is other_threads.__globals__:
-            gate, worker = waiting.pop()
-            gate.open()
-            kept.append(worker.result()() is not None)
-            gate = Gate()
-            waiting.append((gate, gate.hold(lambda: use_a_tensor(gate))))
-
-    sys.setprofile(let_one_return)
-    other_threads()
-    sys.setprofile(None)
-    assert kept
-    assert not any(kept), kept
-
-
-@isolated()
-def test_looking_for_other_threads_keeps_no_tensor_alive_afterwards():
-    """Without the GIL, a frame object is freed by the thread that made it, which may be asleep."""
-    inside, go_on = threading.Lock(), threading.Lock()
-    inside.acquire(), go_on.acquire()
-
-    def use_a_tensor():
-        tensor = torch.ones(1)
-        inside.release()
-        assert go_on.acquire(timeout=TIMEOUT)
-        return weakref.ref(tensor)
-
-    worker = Worker(lambda: use_a_tensor()())
-    assert inside.acquire(timeout=TIMEOUT)
-    assert other_threads() == {worker.ident}
-    threading.Timer(0.2, go_on.release).start()  # by when this thread sleeps
-    assert worker.result() is None
-
-
-@isolated()
-def test_looking_for_other_threads_does_not_deadlock_in_a_collection():
+def test_looking_at_other_threads_does_not_deadlock_in_a_collection():
     done = threading.Event()
     others = [threading.Thread(target=done.wait, args=(TIMEOUT,), daemon=True) for _ in range(8)]
     for thread in others:
@@ -286,13 +239,13 @@ def test_looking_for_other_threads_does_not_deadlock_in_a_collection():
     # This needs the interpreter's list of threads, as a thread that starts or ends during a finaliser does.
     gc.callbacks.append(lambda *_: sys._current_exceptions())
     gc.set_threshold(1)
-    found = other_threads()
+    found = current_frames().keys() - {threading.get_ident()}
     gc.callbacks.pop()
     done.set()
     assert found == {thread.ident for thread in others}
     assert gc.isenabled()
     gc.disable()
-    other_threads()
+    current_frames()
     assert not gc.isenabled()
 
 

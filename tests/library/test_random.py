@@ -1,11 +1,12 @@
 """Random streams: seeding, forks, checkpoints and compiles beside other threads' draws."""
 
 import asyncio
+import gc
 import multiprocessing.pool
 import os
+import queue
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -16,9 +17,9 @@ import torch_threadsafe
 from torch_threadsafe._check import races
 from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker, race
 from torch_threadsafe._check.races import Backend
-from torch_threadsafe._patches.groundwork import draws
+from torch_threadsafe._core.stream import MOST_JUMPS
 
-from .support import as_on_stock, beside, cured_by, each_cured_by, isolated, on_autograd_thread, together
+from .support import as_on_stock, cured_by, isolated, older_thread, on_autograd_thread, together
 from .trials import assert_eight_trials_end_as_they_do_alone
 
 X = torch.ones(64)
@@ -170,10 +171,24 @@ def test_a_job_that_is_carried_to_an_older_thread_brings_its_stream_and_hands_it
     assert Worker(submitter).result() == (*numbers(1, 1), *numbers(2, 1))
 
 
-@cured_by("random_streams.fork_rng", "drawn twice")
-def test_a_fork_rewinds_nobody_else():
-    during = beside(lambda: torch.random.fork_rng(devices=[]), draw)
-    assert during != draw(), "a number was drawn twice"
+def fork_that_draws_beside(fork):
+    """The fork neither takes numbers from a thread that shares its stream, nor rewinds it."""
+
+    def forking():
+        with fork():
+            inside = draw()
+            gate()
+        return inside
+
+    gate = Gate()
+    torch.manual_seed(0)
+    inside, during = race(forking, gate, draw)
+    assert [inside, during, draw()] == [*numbers(0, 1), *numbers(0, 2)], "the stream was disturbed"
+
+
+@cured_by("random_streams.fork_rng", "disturbed")
+def test_a_fork_draws_from_a_copy():
+    fork_that_draws_beside(lambda: torch.random.fork_rng(devices=[]))
 
 
 @as_on_stock
@@ -214,8 +229,7 @@ def gradient_is_the_mask(run_checkpointed):
     assert len(set(interlopers)) == len(interlopers) > 2, "a number was drawn twice"
 
 
-@each_cured_by(["random_streams.checkpoint", "random_streams.reentrant_checkpoint"], "another mask")
-def test_a_checkpoint_replays_its_own_draws(step):
+def checkpoint_replays_its_own_draws(reentrant):
     def nested(x, interrupt):
         def block(x):
             interrupt()
@@ -223,7 +237,6 @@ def test_a_checkpoint_replays_its_own_draws(step):
             interrupt()
             return F.dropout(F.dropout(x, 0.2), 0.2)
 
-        reentrant = "reentrant" in step
         return checkpoint(
             lambda x: block(checkpoint(block, x, use_reentrant=reentrant)), x, use_reentrant=reentrant
         )
@@ -231,7 +244,45 @@ def test_a_checkpoint_replays_its_own_draws(step):
     gradient_is_the_mask(nested)
 
 
-@cured_by("random_streams.compiled_checkpoint", "another mask|drawn twice")
+@cured_by("random_streams.cpu", "another mask|drawn twice")
+def test_a_checkpoint_replays_its_own_draws():
+    checkpoint_replays_its_own_draws(reentrant=False)
+    checkpoint_replays_its_own_draws(reentrant=True)
+
+
+@isolated()
+def test_a_checkpoint_replays_the_draws_of_its_jobs_too():
+    def with_a_job(x, interrupt):
+        def block(x):
+            masks = [
+                F.dropout(torch.ones(256)),
+                interrupt(),
+                pool.submit(F.dropout, torch.ones(256)).result(),
+            ]
+            interrupt()
+            return F.dropout(x * masks[0] * masks[2])
+
+        return checkpoint(block, x, use_reentrant=False)
+
+    with ThreadPoolExecutor(1) as pool:
+        gradient_is_the_mask(with_a_job)
+
+
+@cured_by("random_streams.compiled_checkpoint", "disturbed")
+def test_a_compiled_checkpoint_repeats_a_draw_from_a_copy():
+    from torch._prims.rng_prims import run_with_rng_state
+
+    def repeat():
+        state, first = torch.get_rng_state(), draw()
+        return first, run_with_rng_state(state, lambda x: (gate(), draw())[1], X)
+
+    gate = Gate()
+    torch.manual_seed(0)
+    (first, repeated), during = race(repeat, gate, draw)
+    assert first == repeated and [first, during, draw()] == numbers(0, 3), "the stream was disturbed"
+
+
+@isolated()
 def test_a_compiled_checkpoint_replays_its_own_draws():
     from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
@@ -260,9 +311,9 @@ def test_random_numbers_beside_compile():
     races.random_numbers_beside_compile()
 
 
-@cured_by("random_streams.backends", "drawn twice")
+@cured_by("random_streams.backends", "disturbed")
 def test_random_numbers_beside_a_backend_that_preserves_the_state():
-    assert beside(torch._dynamo.utils.preserve_rng_state, draw) != draw(), "a number was drawn twice"
+    fork_that_draws_beside(torch._dynamo.utils.preserve_rng_state)
 
 
 @as_on_stock(needs="random_streams.python_in_backends", symptom="not hidden")
@@ -309,33 +360,14 @@ def test_compiled_code_may_seed_fork_and_save():
 
 
 @isolated()
-def test_draws_are_intercepted_only_while_that_is_of_use():
-    def draw_for_a_while():
-        return [draw() for _ in range(300)]
-
+def test_draws_are_intercepted_only_once_there_can_be_a_second_stream():
     torch.manual_seed(0)
     with torch.random.fork_rng(devices=[]):
         checkpoint(F.dropout, X.clone().requires_grad_(), use_reentrant=False).sum().backward()
-    Worker(draw).result()
+    assert [Worker(draw).result(), draw()] == numbers(0, 2)
     assert not intercepting()
-
-    gate = Gate()
-    seeded = gate.hold(lambda: (torch.manual_seed(1), gate()))
-    draw_for_a_while()
+    Worker(lambda: torch.manual_seed(1)).result()
     assert intercepting()
-    gate.open()
-    seeded.result()
-
-    stop = []
-    busy = Worker(lambda: [time.sleep(0.01) for _ in iter(stop.__len__, 1)])
-    draw_for_a_while()
-    assert intercepting(), "a thread that is not known to wait might be calling the operator"
-    stop.append(True)
-    busy.result()
-    idle_thread()
-    torch.manual_seed(2)
-    assert draw_for_a_while() == numbers(2, 300)
-    assert not intercepting() and not draws.kernels.holders
 
 
 @as_on_stock
@@ -367,3 +399,161 @@ def test_a_bad_seed_or_state_raises_and_changes_nothing():
 
     torch.manual_seed(0)
     assert [Worker(fail).result(), draw()] == numbers(0, 2)
+
+
+@cured_by("handover.queues", "other numbers")
+def test_a_seed_reaches_a_server_thread_whether_or_not_that_has_seeded():
+    def serve(prepare):
+        prepare()
+        answers.put(None)
+        while jobs.get(timeout=TIMEOUT):
+            answers.put(draw())
+
+    for prepare in (int, lambda: (torch.manual_seed(0), draw())):
+        jobs, answers = queue.Queue(), queue.Queue()
+        Worker(lambda prepare=prepare: serve(prepare))
+        answers.get(timeout=TIMEOUT)
+        for seed in (7, 7, 8):
+            torch.manual_seed(seed)
+            jobs.put(True)
+            assert [answers.get(timeout=TIMEOUT), draw()] == numbers(seed, 2), "it drew other numbers"
+
+
+@cured_by("random_streams.cpu", "other numbers")
+def test_a_seeded_loader_stays_apart_from_its_seeded_trainer():
+    def load():
+        torch.manual_seed(1)
+        for _ in range(4):
+            batches.put(draw())
+            assert taken.acquire(timeout=TIMEOUT)
+
+    batches, taken = queue.Queue(), threading.Semaphore(0)
+    torch.manual_seed(2)
+    Worker(load)
+    steps = [(batches.get(timeout=TIMEOUT), draw(), taken.release())[:2] for _ in range(4)]
+    assert steps == list(zip(numbers(1, 4), numbers(2, 4), strict=True)), "it drew other numbers"
+
+
+@cured_by("random_streams.cpu", "other numbers")
+def test_a_seeded_job_that_ends_unawaited_leaves_its_submitter_alone_and_its_own_threads_going():
+    def launch():
+        torch.manual_seed(1)
+        samplers.append(gate.hold(lambda: (gate(), draw())[1]))
+        launched.set()
+
+    gate, launched, samplers = Gate(), threading.Event(), []
+    torch.manual_seed(0)
+    ThreadPoolExecutor(1).submit(launch)
+    assert launched.wait(TIMEOUT)
+    drawn = [draw()]
+    gate.open()
+    assert [*drawn, samplers[0].result(), draw()] == [*numbers(0, 1), *numbers(1, 1), numbers(0, 2)[1]], (
+        "it drew other numbers"
+    )
+
+
+@isolated()
+def test_the_result_of_an_older_job_that_forked_does_not_undo_a_seed():
+    def job():
+        gate()
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(5)
+        torch.set_rng_state(torch.get_rng_state())
+
+    gate = Gate()
+    older = gate.hold(job)
+    torch.manual_seed(1)
+    gate.open()
+    older.result()
+    assert [draw()] == numbers(1, 1)
+
+
+@as_on_stock
+def test_threads_that_leave_no_trace_go_on_sharing_their_stream():
+    def leave_no_trace():
+        state = torch.get_rng_state()
+        torch.rand(100)
+        torch.set_rng_state(state.clone())
+
+    torch.manual_seed(0)
+    threads = older_thread(), older_thread()
+    for thread in threads:
+        thread(leave_no_trace)
+    assert [*(thread(draw) for thread in threads), draw()] == numbers(0, 3)
+
+
+@cured_by("random_streams.cpu", "other numbers")
+def test_tasks_that_share_a_stream_each_repeat_their_own_draws():
+    def augment(index):
+        state, images = torch.get_rng_state(), []
+        for _ in range(3):
+            barrier.wait(TIMEOUT)
+            images.append(draw())
+        barrier.wait(TIMEOUT)
+        torch.set_rng_state(state.clone() if index % 2 else state)
+        assert [(barrier.wait(TIMEOUT), draw())[1] for _ in images] == images, "it drew other numbers"
+        return [*images, draw()]
+
+    barrier = threading.Barrier(4)
+    torch.manual_seed(0)
+    with ThreadPoolExecutor(4) as pool:
+        drawn = [number for each in pool.map(augment, range(20)) for number in each]
+    assert sorted(drawn) == sorted(numbers(0, 80))
+
+
+@isolated()
+def test_threads_that_set_the_state_of_another_each_draw_from_it():
+    def resume(_):
+        torch.set_rng_state(state)
+        return [(barrier.wait(TIMEOUT), draw())[1] for _ in range(3)]
+
+    torch.manual_seed(0)
+    state, barrier = torch.get_rng_state(), threading.Barrier(3)
+    assert together(resume, 3) == [numbers(0, 3)] * 3
+
+
+@cured_by("random_streams.cpu", "other numbers")
+def test_seeding_the_default_generator_itself_counts_for_whoever_draws_next():
+    other = older_thread()
+    for seed in (5, 1):
+        drawn = other(lambda: (torch.manual_seed(1), draw())[1])
+        torch.default_generator.manual_seed(seed)
+        assert [draw(), draw()] == numbers(seed, 2)
+        assert [drawn, other(draw)] == numbers(1, 2), "it drew other numbers"
+
+
+@cured_by("random_streams.fork_rng", "other numbers")
+def test_dropping_a_generator_inside_a_fork_rewinds_only_the_thread_that_entered_it():
+    def noise():
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(7)
+            yield
+
+    torch.manual_seed(0)
+    next(held := noise())
+    drawn = older_thread()(lambda: (torch.manual_seed(1), draw(), held.close(), draw())[1::2])
+    assert [*drawn, draw()] == [*numbers(1, 2), *numbers(0, 1)], "it drew other numbers"
+
+
+@as_on_stock
+def test_forks_of_one_thread_that_do_not_nest():
+    first, second = torch.random.fork_rng(devices=[]), torch.random.fork_rng(devices=[])
+    idle_thread()
+    torch.manual_seed(0)
+    first.__enter__(), draw(), second.__enter__(), draw()
+    first.__exit__(None, None, None)
+    drawn = [draw()]
+    second.__exit__(None, None, None)
+    assert [*drawn, draw()] == numbers(0, 2)
+
+
+@isolated()
+def test_a_state_that_is_kept_for_good_beside_a_drawing_thread_costs_bounded_memory():
+    def objects_after(rounds):
+        for _ in range(rounds):
+            draw(), other(draw)
+        gc.collect()
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+    other, kept = older_thread(), torch.get_rng_state()
+    assert objects_after(MOST_JUMPS + 100) + 10 > objects_after(1000) and kept is not None

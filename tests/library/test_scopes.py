@@ -1,9 +1,11 @@
-"""What a block covers: its own code and the work that it hands out, until it ends."""
+"""What a block covers: its own code and the work that it hands over, until it ends."""
 
 import asyncio
 import contextlib
 import gc
 import queue
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,14 +17,14 @@ import torch
 from torch_threadsafe import carry_scope
 from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker, race
 from torch_threadsafe._check.races import Backend
-from torch_threadsafe._primitives import scope
+from torch_threadsafe._core import context
 
 from .support import (
-    INHERITS_CONTEXT,
     as_on_stock,
     cured_by,
     each_cured_by,
     isolated,
+    older_thread,
     on_autograd_thread,
     together,
 )
@@ -72,6 +74,12 @@ def through_thread_pool():
     ]
 
 
+def through_queue():
+    jobs, answers = queue.PriorityQueue(), queue.Queue()
+    Worker(lambda: [answers.put(look(job)) for job in iter(jobs.get, None)])
+    return lambda: [(jobs.put(job), answers.get(timeout=TIMEOUT))[1] for job in (1, 1)]
+
+
 def through_threads():
     def on_timer():
         results = queue.SimpleQueue()
@@ -84,19 +92,20 @@ def through_threads():
 HANDOVERS = {
     "handover.executors": through_executor,
     "handover.thread_pools": through_thread_pool,
+    "handover.queues": through_queue,
     "handover.autograd": lambda: lambda: [on_autograd_thread(look)],
 }
 
 
 @each_cured_by(HANDOVERS, "did not reach")
-def test_block_covers_the_work_that_it_hands_out(step):
+def test_block_covers_the_work_that_it_hands_over(step):
     hand_out = HANDOVERS[step]()
     with blocks():
         assert all(seen == INSIDE for seen in hand_out()), "the blocks did not reach it"
     assert all(seen == OUTSIDE for seen in hand_out())
 
 
-@cured_by("handover.threads", "did not reach", where=not INHERITS_CONTEXT)
+@cured_by("handover.threads", "did not reach")
 def test_block_covers_the_threads_that_it_starts_until_it_ends():
     gate = Gate()
     with blocks():
@@ -125,11 +134,11 @@ def test_block_that_a_pools_initializer_enters_covers_its_tasks():
         contextlib.ExitStack() as stack,
         ThreadPoolExecutor(1, initializer=stack.enter_context, initargs=[blocks()]) as pool,
     ):
-        assert (pool.submit(look).result(TIMEOUT), look()) == (INSIDE, OUTSIDE)
+        assert [pool.submit(look).result(TIMEOUT) for _ in range(2)] == [INSIDE] * 2
 
 
 @isolated()
-def test_generator_keeps_its_block_on_every_thread_and_lends_it_to_nobody():
+def test_generator_takes_its_block_from_job_to_job_and_leaves_it_on_no_worker():
     def stream():
         with blocks():
             yield look()
@@ -138,9 +147,10 @@ def test_generator_keeps_its_block_on_every_thread_and_lends_it_to_nobody():
         yield look()
 
     response, pools = stream(), [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
+    stranger = older_thread()
     for turn, expected in enumerate([INSIDE, INSIDE, INSIDE, OUTSIDE]):
-        assert pools[turn % 2].submit(next, response).result(TIMEOUT) == expected
-        assert [look(), *(pool.submit(look).result(TIMEOUT) for pool in pools)] == [OUTSIDE] * 3
+        assert pools[turn % 2].submit(next, response).result(TIMEOUT) == expected == look()
+        assert stranger(lambda: [pool.submit(look).result(TIMEOUT) for pool in pools]) == [OUTSIDE] * 2
 
 
 @isolated()
@@ -154,7 +164,7 @@ def test_generator_that_is_dropped_ends_its_block_and_is_freed():
     response, alive = stream(tensor), weakref.ref(tensor)
     next(response)
     del tensor, response
-    assert (look(), alive(), scope._open) == (OUTSIDE, None, [])
+    assert (look(), alive(), context.open_blocks) == (OUTSIDE, None, {})
 
 
 @isolated()
@@ -170,7 +180,7 @@ def test_blocks_end_in_any_order():
 
 
 @isolated()
-def test_asyncio_tasks_do_not_see_each_others_blocks_even_on_a_loop_that_a_generator_runs():
+def test_block_covers_the_other_tasks_of_its_thread():
     async def holder(entered, seen):
         with blocks():
             entered.set()
@@ -186,12 +196,12 @@ def test_asyncio_tasks_do_not_see_each_others_blocks_even_on_a_loop_that_a_gener
         events = asyncio.Event(), asyncio.Event()
         return await asyncio.gather(holder(*events), bystander(*events))
 
-    assert list(asyncio.run(main()) for _ in range(1)) == [[INSIDE, OUTSIDE]]  # noqa: C400
+    assert asyncio.run(main()) == [INSIDE, INSIDE]
     assert look() == OUTSIDE
 
 
 @isolated()
-def test_queue_to_an_older_thread_needs_carry_scope():
+def test_simple_queue_to_an_older_thread_needs_carry_scope():
     jobs = queue.SimpleQueue()
     older = Worker(lambda: [jobs.get(timeout=TIMEOUT)() for _ in range(3)])
     with blocks():
@@ -209,7 +219,7 @@ def test_switch_that_a_worker_sets_by_hand_does_not_change_the_block_that_covers
     with torch._dynamo.error_on_graph_break(True):
         call = torch._dynamo.optimize(Backend(running=gate), error_on_graph_break=False)(lambda x: x + 1)
         assert race(lambda: call(torch.ones(1)), gate, look)[1][2] is True
-    assert not scope._open
+    assert not context.open_blocks
 
 
 @as_on_stock
@@ -262,3 +272,72 @@ def test_failed_task_is_freed_without_the_garbage_collector():
     with ThreadPoolExecutor(1) as pool:
         alive = pool.submit(fail).exception(TIMEOUT).args[0]
     assert alive() is None
+
+
+@isolated()
+def test_queues_next_item_drops_the_blocks_of_the_one_before_but_another_queues_does_not():
+    def serve():
+        for _ in range(2):
+            jobs.get(timeout=TIMEOUT)
+            resources.get(timeout=TIMEOUT)
+            answers.put(look())
+
+    jobs, resources, answers = queue.Queue(), queue.Queue(), queue.SimpleQueue()
+    resources.put(1), resources.put(2)
+    Worker(serve)
+    stranger = older_thread()
+    with blocks():
+        jobs.put("inside")
+        stranger(lambda: jobs.put("outside"))
+        assert [answers.get(timeout=TIMEOUT) for _ in range(2)] == [INSIDE, OUTSIDE]
+
+
+@isolated()
+def test_own_block_stays_in_force_beside_an_item_from_a_later_one():
+    def consume():
+        with torch._dynamo.config.patch(recompile_limit=5):
+            gate()
+            items.get(timeout=TIMEOUT)
+            return look()[1]
+
+    gate, items = Gate(), queue.Queue()
+    consumer = gate.hold(consume)
+    with blocks():
+        items.put(1)
+        gate.open()
+        assert consumer.result() == 5
+
+
+@as_on_stock
+def test_queue_keeps_nothing_of_items_that_are_taken_or_removed_by_hand():
+    items = queue.LifoQueue()
+
+    def objects_after(count):
+        for number in range(count):
+            items.put([number]), items.put([number])
+            assert items.get(timeout=TIMEOUT) == [number]
+            kept.append(items.queue.pop())
+        kept.clear()
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    kept = []
+    before = objects_after(100)
+    assert objects_after(5000) - before < 500
+
+
+@pytest.mark.parametrize("patched", ["before", "after"])
+def test_under_gevent_a_block_covers_every_greenlet_and_ends(patched):
+    pytest.importorskip("gevent")
+    install, patch = "import torch_threadsafe; torch_threadsafe.install()", "gevent.monkey.patch_all()"
+    first, second = (patch, install) if patched == "before" else (install, patch)
+    program = f"""
+import gevent.monkey; {first}; {second}
+import concurrent.futures, torch.nn.attention
+look = lambda: torch.backends.cuda.flash_sdp_enabled()
+with concurrent.futures.ThreadPoolExecutor(2) as pool:
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        seen = [gevent.spawn(look).get(timeout=60), pool.submit(look).result(60), look()]
+    assert seen + [pool.submit(look).result(60), look()] == [False] * 3 + [True] * 2, seen
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=2 * TIMEOUT)

@@ -14,11 +14,10 @@ from torch._dynamo.utils import counters
 
 import torch_threadsafe
 from torch_threadsafe._check.races import Backend
-from torch_threadsafe._primitives import scope
-from torch_threadsafe._registry import STEPS
+from torch_threadsafe._core import context
 from torch_threadsafe._report import import_patched_modules
 
-from .support import as_on_stock, isolated
+from .support import STEPS, as_on_stock, isolated
 
 X = torch.ones(3)
 
@@ -225,7 +224,7 @@ def test_blocks_inside_compiled_code_give_the_same_graphs():
     stock = list(map(run, functions))
     torch_threadsafe.install()
     assert (installed := list(map(run, functions))) == stock, (installed, stock)
-    assert not scope._open
+    assert not context.open_blocks
 
 
 @as_on_stock(needs="config.deprecations", symptom="points at")

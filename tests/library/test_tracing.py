@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import create_block_mask  # by name, and 
 from torch_threadsafe._check import races
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
-from torch_threadsafe._primitives.rewrite import _forwarders
+from torch_threadsafe._editing.rewrite import _forwarders
 
 from .support import (
     TORCH,

@@ -29,7 +29,7 @@ def saved_model(hook):
     return model, lambda dtype: Model.from_pretrained(folder.name, dtype=dtype)
 
 
-@cured_by("hand_swaps.default_dtype", "a serving thread")
+@cured_by("transformers_loading.dtype", "a serving thread")
 def test_load_changes_nothing_for_a_serving_thread():
     def serve():
         return torch.tensor([0.5]).dtype, torch.get_default_dtype(), torch.Tensor(1).dtype
@@ -43,7 +43,7 @@ def test_load_changes_nothing_for_a_serving_thread():
     assert model.model.rotary_emb.inv_freq.dtype is torch.float32
 
 
-@cured_by("hand_swaps.default_dtype transformers_loading.no_tying", "untied|default dtype")
+@cured_by("transformers_loading.no_tying", "untied")
 def test_overlapping_loads():
     gates = Gate(), Gate()
     waiting = list(gates)
@@ -58,7 +58,7 @@ def test_overlapping_loads():
 
 
 def constant_(tensor):
-    """By way of a module that has imported it. `hand_swaps` alone would cover `torch.nn.init`."""
+    """By way of a module that has imported it."""
     return torch.nn.modules.activation.constant_(tensor, 1)
 
 

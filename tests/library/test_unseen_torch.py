@@ -13,10 +13,9 @@ import torch
 
 import torch_threadsafe
 from torch_threadsafe import PatchError, State, ThreadSafetyWarning, UnsupportedError, install, status
-from torch_threadsafe._patches import PATCHES
-from torch_threadsafe._registry import STEPS
+from torch_threadsafe._patch import PATCHES
 
-from .support import all_cures, isolated
+from .support import STEPS, all_cures, isolated
 from .test_lifecycle import changes, snapshot, states
 
 PACKAGE = Path(torch_threadsafe.__file__).parent

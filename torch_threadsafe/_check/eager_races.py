@@ -22,7 +22,7 @@ def _inside(block: Callable[[], AbstractContextManager[Any]], gate: Gate) -> Cal
 
 @contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """As libraries write it."""
+    """As programs write it."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -31,33 +31,26 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
-@contextmanager
-def empty_weights() -> Iterator[None]:
-    """As libraries write it."""
-    register = torch.nn.Module.register_parameter
-
-    def on_meta(module: torch.nn.Module, name: str, weight: Any) -> None:
-        register(module, name, weight if weight is None else torch.nn.Parameter(weight.to("meta")))
-
-    torch.nn.Module.register_parameter = on_meta  # type: ignore[assignment,method-assign]
-    try:
-        yield
-    finally:
-        torch.nn.Module.register_parameter = register  # type: ignore[method-assign]
+def overlapping_default_dtypes() -> None:
+    """Two threads that set and restore the default dtype."""
+    gates = Gate(), Gate()
+    first, second = (_inside(lambda: default_dtype(torch.bfloat16), gate) for gate in gates)
+    race(first, gates[0], second, gates[1])
+    expect(torch.get_default_dtype() is torch.float32, f"the default stayed {torch.get_default_dtype()}")
 
 
-def layer_beside_half_precision() -> None:
-    """A layer built beside a half-precision load."""
+def seeded_threads() -> None:
+    """Two threads that seed, and then draw."""
+
+    def trial(seed: int, gate: Gate) -> float:
+        torch.manual_seed(seed)
+        gate()
+        return torch.rand(()).item()
+
     gate = Gate()
-    _, layer = race(_inside(lambda: default_dtype(torch.bfloat16), gate), gate, lambda: torch.nn.Linear(2, 2))
-    expect(layer.weight.dtype is torch.float32, f"the layer is {layer.weight.dtype}")
-
-
-def layer_beside_empty_weights() -> None:
-    """A layer built beside init_empty_weights()."""
-    gate = Gate()
-    _, layer = race(_inside(empty_weights, gate), gate, lambda: torch.nn.Linear(2, 2))
-    expect(not layer.weight.is_meta, "the layer has meta weights")
+    alone = trial(1, gate), trial(2, gate)
+    together = race(lambda: trial(1, gate), gate, lambda: trial(2, gate))
+    expect(together == alone, "a thread drew other numbers than alone")
 
 
 def overlapping_functional_calls() -> None:
@@ -101,8 +94,8 @@ def overlapping_backend_flags() -> None:
 
 
 RACES = (
-    layer_beside_half_precision,
-    layer_beside_empty_weights,
+    seeded_threads,
+    overlapping_default_dtypes,
     overlapping_functional_calls,
     overlapping_jvps,
     attention_beside_sdpa_kernel,

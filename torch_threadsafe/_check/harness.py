@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .._primitives.threads import current_frames
+from .._stacks import current_frames
 
 TIMEOUT = 60.0
 _POLL = 0.01

@@ -4,19 +4,4 @@ Importing a module registers its patch. No patch depends on the order in which t
 `groundwork` has no patch of its own, only steps that several share.
 """
 
-from .._patch import PATCHES
-from . import background, children, cuda_graphs, dynamo, eager, kernels, libraries, random, state, tracing
-
-__all__ = [
-    "PATCHES",
-    "background",
-    "children",
-    "cuda_graphs",
-    "dynamo",
-    "eager",
-    "kernels",
-    "libraries",
-    "random",
-    "state",
-    "tracing",
-]
+from . import background, children, cuda_graphs, dynamo, eager, imports, kernels, random, state, tracing

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..._primitives import scope
+from ..._core.context import Block, here
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _DEEPEST = 8
@@ -123,7 +123,7 @@ class KeptFrame:
         self._modes = torch.overrides._get_current_function_mode_stack()
         self._scoped = {
             setting: value
-            for block in reversed(scope.in_force())
+            for block in reversed(here().in_force())
             for setting, value in block.values.copy().items()
         }
 
@@ -146,7 +146,7 @@ class KeptFrame:
         if self._device is not None:
             torch.cuda.set_device(self._device)
         with ExitStack() as stack:
-            stack.enter_context(scope.Block(self._scoped))
+            stack.enter_context(Block(self._scoped))
             stack.enter_context(torch.inference_mode(self._inference))
             stack.enter_context(torch.set_grad_enabled(self._grad))
             torch.set_autocast_cache_enabled(self._autocast_cache)

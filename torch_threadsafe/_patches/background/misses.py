@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._core.compile_lock import compile_lock
+from ..._editing.edits import Edits
 from ..._errors import ThreadSafetyWarning
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.lock import compile_lock
 from ..._stats import count
 from ..dynamo import cache_miss
 from ..dynamo.cache_entries import Placeholder

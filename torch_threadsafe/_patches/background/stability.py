@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..._primitives.swap import swapped
+from ..._core.attributes import swapped
 
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.layout)
 _BY_IDENTITY = (type, Enum, types.ModuleType)

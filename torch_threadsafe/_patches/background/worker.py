@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 
-from ..._primitives.forks import after_fork
+from ..._core.context import here
+from ..._core.locks import after_fork
 from ..._stats import set_pending
 
 MOST_PENDING = 32
@@ -41,7 +42,7 @@ class Worker:
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name="torch_threadsafe compiler", daemon=True)
                 try:
-                    contextvars.Context().run(thread.start)  # It serves all, so it is in no caller's blocks.
+                    contextvars.Context().run(thread.start)
                     self._thread = thread
                 except RuntimeError:  # Python 3.12 starts no thread once the main one has ended
                     self._jobs.clear()
@@ -56,6 +57,7 @@ class Worker:
 
     def _run(self) -> None:
         """Ends with the last job, so that a program that has warmed up has no thread of ours."""
+        here().leave_all_blocks()  # It serves every caller.
         with suppress(_Exiting):
             while True:
                 with self._changed:

@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
+from ..._core import context
+from ..._editing.edits import Edits
 from ..._patch import NotNeeded, Patch, step
-from ..._primitives.edits import Edits
-from ..._primitives.per_thread import has_company
 from ..groundwork import PER_THREAD, draws
 from .turns import gate, header_mentions, recording, recording_if_free
 
@@ -38,7 +38,7 @@ def _generator_has_one_capture_state() -> bool:
 def _see_all_draws() -> None:
     """From now on other threads' draws pause during a capture, and take turns with replays."""
     if _generator_has_one_capture_state():
-        draws.kernels.hold(gate)
+        draws.intercept()
 
 
 @step("cuda_capture", "torch.cuda.graphs: CUDAGraph.replay", draws.DISPATCHER)
@@ -48,39 +48,34 @@ def replays(edits: Edits, graphs: ModuleType) -> None:
     Also, all graphs on a device read their seed from one tensor, which each such replay fills first.
     """
     _needs_cuda()
-    original, turns, threads_seen = graphs.CUDAGraph.replay, draws.on_cuda, 0
+    original = graphs.CUDAGraph.replay
     if getattr(original, "__code__", None) and original.__code__.co_names == ("super", "replay"):
         original = graphs.CUDAGraph.__base__.replay  # it only passes the call on, so ours can take its place
 
     @functools.wraps(graphs.CUDAGraph.replay)
     def replay(graph: Any) -> None:
-        nonlocal threads_seen
         if not graph._threadsafe_draws:
             original(graph)
             return
-        # Looking for company is slow, so it is done only when the number of threads has changed.
-        if graph._threadsafe_draws is not _UNKNOWN and threading.active_count() != threads_seen:
-            threads_seen = threading.active_count()
-            if has_company():
-                _see_all_draws()
+        if context.threaded and graph._threadsafe_draws is not _UNKNOWN:
+            _see_all_draws()
         device = getattr(graph, "_threadsafe_device", torch.cuda.current_device())
+        gate.run(None, draws.draw_on_cuda, device, replay_in_turn, (graph, device), {})
+
+    def replay_in_turn(graph: Any, device: int) -> None:
         generator, stream = torch.cuda.default_generators[device], torch.cuda.current_stream(device)
-        with gate, turns.lock:
-            thread, earlier_stream = _last_to_draw.get(device, (None, stream))
-            if thread != threading.get_ident() and earlier_stream != stream:
-                stream.wait_stream(earlier_stream)
-            turns.before(device)
-            offset = generator.get_offset()
-            original(graph)
-            graph._threadsafe_draws = generator.get_offset() != offset
-            if graph._threadsafe_draws:
-                _last_to_draw[device] = threading.get_ident(), stream
+        thread, earlier_stream = _last_to_draw.get(device, (None, stream))
+        if thread != threading.get_ident() and earlier_stream != stream:
+            stream.wait_stream(earlier_stream)
+        offset = generator.get_offset()
+        original(graph)
+        graph._threadsafe_draws = generator.get_offset() != offset
+        if graph._threadsafe_draws:
+            _last_to_draw[device] = threading.get_ident(), stream
 
     edits.add(graphs.CUDAGraph, "_threadsafe_draws", _UNKNOWN)
     edits.replace(graphs.CUDAGraph, "replay", replay)
-    edits.replace(turns, "outer", gate)
-    edits.on_undo(draws.kernels.remove)
-    edits.on_undo(lambda: draws.kernels.holders.discard(gate))
+    edits.replace(draws.Cuda, "gate", gate)
 
 
 patch = Patch(
@@ -102,12 +97,11 @@ def _pause_others(edits: Edits, graphs: ModuleType) -> None:
     def begin(wrapped: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with ExitStack() as held:
             held.enter_context(recording)
-            company = has_company()
+            company = context.threaded
             if company:
                 _see_all_draws()
                 args, kwargs = _checking_this_thread_only(*args, **kwargs)
-            gate.close()
-            held.callback(gate.open)
+            held.callback(gate.enter(object()).leave)
             if company:
                 # Beginning a capture resets the seed that the other graphs read.
                 torch.cuda.synchronize()
@@ -138,8 +132,7 @@ def _checking_this_thread_only(
 
 
 def _inside_gate(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with gate:
-        return wrapped(*args, **kwargs)
+    return gate.run(None, wrapped, *args, **kwargs)
 
 
 def _between_recordings(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

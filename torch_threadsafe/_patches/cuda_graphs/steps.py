@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from ..._core.slot import OwnObject, PerThread
+from ..._editing.edits import Edits
+from ..._editing.rewrite import Attribute, redirect
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.per_thread import OwnObject, PerThread
-from ..._primitives.rewrite import Attribute, redirect
 from ..groundwork import PER_THREAD
 
 patch = Patch(

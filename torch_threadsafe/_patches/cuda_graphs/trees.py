@@ -20,11 +20,13 @@ from typing import Any
 
 import torch
 
+from ..._core.context import here
+from ..._core.locks import is_held
+from ..._core.slot import OwnObject, PerThread
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import redirect, wrap_in_place
 from ..._errors import ThreadSafetyWarning
 from ..._patch import NotNeeded, Patch
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.per_thread import OwnObject, PerThread, this_thread
-from ..._primitives.rewrite import redirect, wrap_in_place
 from ..._stats import count
 from ..._targets import expects_its_targets
 from ..groundwork import PER_THREAD
@@ -117,7 +119,7 @@ class _Graphs:
         own = trees.get_obj(trees.local, "tree_manager_containers")
         own.update(self._containers)
         self._containers = own
-        this_thread().on_exit.append(self._set_aside)
+        here().on_exit.append(self._set_aside)
 
     def _set_aside(self) -> None:
         self._containers = dict(self._containers)
@@ -167,7 +169,7 @@ def _graphs_for_this_thread() -> _Graphs:
 
 
 def _release_spare_graphs() -> None:
-    if _spare and not turns.recording.held():  # recording empties the cache too, and that is no request
+    if _spare and not is_held(turns.recording):  # recording empties the cache too, and that is no request
         with turns.recording_if_free() as held:
             for graphs in _spare.copy() if held else ():
                 if _claim(graphs):

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from ..._editing.edits import Edits, expect_parameters
 from ..._patch import step
-from ..._primitives.edits import Edits, expect_parameters
 from ..groundwork.dynamo_support import C_EVAL_FRAME
 
 

@@ -13,8 +13,8 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from ..._editing.edits import Edits, expect_parameters
 from ..._patch import step
-from ..._primitives.edits import Edits, expect_parameters
 
 
 class Miss(NamedTuple):

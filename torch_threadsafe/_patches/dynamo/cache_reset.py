@@ -5,30 +5,32 @@ dies of a segmentation fault. Here a cache is freed only if no other thread is i
 Otherwise its entries are overwritten with placeholders, which empties it without freeing it.
 """
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
 
+from ..._core.compile_lock import compile_lock
+from ..._core.locks import new_lock
+from ..._editing.edits import Edits
+from ..._editing.rewrite import redirect, uses
 from ..._patch import Patch, Unrecognised
-from ..._primitives.edits import Edits
-from ..._primitives.forks import ForkSafeLock
-from ..._primitives.lock import compile_lock
-from ..._primitives.rewrite import redirect, uses
-from ..._primitives.threads import current_frames, locals_of, outwards_from
 from ..cuda_graphs.turns import recording_if_free
 from ..groundwork import LOCK
 from ..groundwork.dynamo_support import C_EVAL_FRAME, STRATEGIES
 from .cache_entries import HIDE_PLACEHOLDERS, Placeholder, real_entries
+from .compile_once import unfiled
+from .contexts import another_thread_is_in_a_compiled_call
 
 patch = Patch(
     "reset", "torch.compiler.reset() does not free a cache that another thread is reading", uses=LOCK
 )
 
-_entry_gate = ForkSafeLock()  # held while a cache is freed; taken after the compile lock
+_entry_gate = new_lock()  # held while a cache is freed; taken after the compile lock
+_retired: list[Any] = []
+"""Guards that a call may be half-way through. They hold no graph, and go at the next reset beside no call."""
 
 
 @patch.step(
@@ -47,9 +49,10 @@ def _free_when_idle(
 
     def reset_code(code: CodeType) -> None:
         with compile_lock, _no_new_calls(eval_frame):
-            if calls := _compiled_calls_of_others(vars(eval_frame)):
-                _empty(code, calls)
+            if another_thread_is_in_a_compiled_call():
+                _empty(code)
             else:
+                _retired.clear()
                 c_eval_frame.reset_code(code)
 
     edits.replace(dynamo, "reset_code", reset_code)
@@ -93,23 +96,12 @@ def _no_new_calls(eval_frame: Any) -> Iterator[None]:
             eval_frame._maybe_set_eval_frame = begin
 
 
-def _compiled_calls_of_others(eval_frame_globals: dict[str, Any]) -> list[FrameType]:
-    tops = current_frames()
-    del tops[threading.get_ident()]  # our own frame would make a cycle, and keep the others' locals alive
-    return [
-        frame
-        for top in tops.values()
-        for frame in outwards_from(top)
-        if frame.f_globals is eval_frame_globals and frame.f_code.co_name == "compile_wrapper"
-    ]
-
-
-def _empty(code: CodeType, calls: list[FrameType]) -> None:
+def _empty(code: CodeType) -> None:
+    for result in unfiled(code):  # The C++ files these after the lock is released, so maybe after the reset.
+        _retired.append(result.guard_manager)
+        result.guard_manager = Placeholder()
     for entry in real_entries(code):
-        guards = entry.guard_manager
-        # Any of the calls may be half-way through these guards, so each keeps them alive until it returns.
-        for call in calls:
-            locals_of(call).setdefault("_threadsafe_retired", []).append(guards)
+        _retired.append(guards := entry.guard_manager)
         if guards.extra_state is not None:
             guards.extra_state.invalidate(entry, Placeholder())
     c_eval_frame = torch._C._dynamo.eval_frame

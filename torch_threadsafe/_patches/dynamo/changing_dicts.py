@@ -10,9 +10,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import uses, wrap_in_place
 from ..._patch import NotNeeded, Patch
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.rewrite import uses, wrap_in_place
 from ..groundwork import OUR_FRAMES
 
 patch = Patch("changing_dicts", "a compile can read a dict that another thread is changing", uses=OUR_FRAMES)

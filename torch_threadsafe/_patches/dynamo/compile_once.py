@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._core.compile_lock import compile_lock
+from ..._editing.edits import Edits
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.lock import compile_lock
 from ..._stats import count
 from ..groundwork import LOCK
 from ..groundwork.dynamo_support import C_EVAL_FRAME, share_lock
@@ -78,6 +78,11 @@ def look_again(
 
     edits.replace(cache_miss.cures, "compile_once", compile_once)
     edits.on_undo(_fresh.clear)
+
+
+def unfiled(code: CodeType) -> list[Any]:
+    """The results for `code` that its cache may not have yet. Call this under the compile lock."""
+    return [result for each in _fresh if each.code is code and (result := each.result()) is not None]
 
 
 def _find(frame: Any, backend: object, region: int) -> Any:

@@ -5,17 +5,17 @@ told that autocast is on but not in which dtype, so under bfloat16 they compute 
 """
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from ..._core.context import Block
+from ..._core.slot import Slot
+from ..._editing.edits import Edits
+from ..._editing.rewrite import redirect, wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.rewrite import wrap_in_place
-from ..._primitives.scope import Block
 from ..groundwork import SCOPES
 from .contexts import context_of
 
@@ -26,22 +26,16 @@ patch = Patch(
 
 @patch.step("torch.nn.parallel.parallel_apply: parallel_apply")
 def _autocast_dtype(edits: Edits, module: ModuleType) -> None:
+    dtype: Slot[torch.dtype | None] = Slot(None)
+
     def apply(original: Callable[..., Any], /, **arguments: Any) -> Any:
-        dtype = torch.get_autocast_dtype("cuda")
-
-        @contextmanager
-        def with_dtype() -> Iterator[None]:
-            before = torch.get_autocast_dtype("cuda")
-            torch.set_autocast_dtype("cuda", dtype)
-            try:
-                yield
-            finally:
-                torch.set_autocast_dtype("cuda", before)
-
-        with Block() as block:
-            block.on_each_thread = with_dtype
+        with Block({dtype: torch.get_autocast_dtype("cuda")}):
             return original(**arguments)
 
+    def autocast(device_type: str, **options: Any) -> torch.autocast:
+        return torch.autocast(device_type, dtype.get() if device_type == "cuda" else None, **options)
+
+    redirect(edits, module.parallel_apply, {"torch.amp.autocast": autocast})
     wrap_in_place(edits, module.parallel_apply, apply)
 
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 import torch
 
+from ..._core.locks import new_lock
+from ..._editing.edits import Edits
 from ..._patch import NotNeeded, Patch
-from ..._primitives.edits import Edits
-from ..._primitives.forks import ForkSafeLock
 
 patch = Patch("device_guard", "compiling still works after a thread that compiled has ended")
 
-_lock = ForkSafeLock()  # a leaf
+_lock = new_lock()  # a leaf
 _registered = threading.Event()
 
 

@@ -5,6 +5,8 @@ a graph break eagerly; and they count compiled frames, so overlapping calls rais
 fullgraph=True found no compiled frames". Here the globals stay off and both rules are applied per thread.
 """
 
+import collections
+import operator
 import sys
 import threading
 from types import FrameType, ModuleType
@@ -12,12 +14,11 @@ from typing import Any
 
 import torch
 
+from ..._core.compile_lock import compile_lock
+from ..._editing.edits import Edits
 from ..._patch import NotNeeded, Patch
-from ..._primitives.edits import Edits
-from ..._primitives.lock import compile_lock
-from ..._primitives.threads import is_process_wide
 from ..groundwork import LOCK
-from ..groundwork.dynamo_support import C_EVAL_FRAME, STRATEGIES
+from ..groundwork.dynamo_support import C_EVAL_FRAME, STRATEGIES, is_process_wide
 from . import cache_miss
 
 patch = Patch("fullgraph", "a fullgraph=True call constrains only its own thread", uses=LOCK)
@@ -33,6 +34,22 @@ class _Call(threading.local):
 
 
 _call = _Call()
+
+
+class _Lookups(threading.local):
+    """The hook that follows each lookup: it notes a hit, and returns its argument.
+
+    C++ calls it where an exception aborts the process. So it runs no Python code, where Ctrl-C could arrive.
+    """
+
+    def __init__(self) -> None:
+        self.outcomes = collections.defaultdict(True.__bool__, {False: False})  # A hit adds the key True.
+        self.note = self.outcomes.__getitem__
+
+    __call__ = property(operator.attrgetter("note"))
+
+
+_lookups = _Lookups()
 
 
 _ON_A_MISS = (
@@ -73,14 +90,9 @@ def _count(edits: Edits, eval_frame: ModuleType, c_eval_frame: ModuleType, confi
     """Cache hits are counted in the hook that follows each lookup. Guard collectives use that hook too."""
     if not is_process_wide(eval_frame.set_fullgraph_compiled_frame_count, _OFF - 1, _OFF):
         raise NotNeeded("this torch keeps the fullgraph state per thread")
-    call, set_hook = _call, c_eval_frame.set_guard_complete_hook
+    call, count_hit, set_hook = _call, _lookups, c_eval_frame.set_guard_complete_hook
     other_hook, hooked, precompiled = set_hook(None), False, bool(config.caching_precompile)
     set_hook(other_hook)
-
-    def count_hit(cache_hit: bool) -> bool:
-        if cache_hit and not call.frames:
-            call.frames = 1
-        return cache_hit
 
     def share_hook(hook: Any) -> Any:
         nonlocal other_hook, hooked
@@ -90,6 +102,8 @@ def _count(edits: Edits, eval_frame: ModuleType, c_eval_frame: ModuleType, confi
 
     def set_count(value: int) -> int:
         previous = call.frames
+        if count_hit.outcomes.pop(True, False) and not previous:
+            previous = call.frames = 1
         if value < 0 or previous < 0:  # a nested call does not restart the count
             call.frames = value
             if not hooked:

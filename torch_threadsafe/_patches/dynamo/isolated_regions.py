@@ -9,10 +9,10 @@ import threading
 from types import ModuleType
 from typing import Any
 
+from ..._editing.edits import Edits
 from ..._patch import NotNeeded, Patch
-from ..._primitives.edits import Edits
-from ..._primitives.threads import is_process_wide
 from ..groundwork import OUR_FRAMES
+from ..groundwork.dynamo_support import is_process_wide
 
 patch = Patch("isolated_regions", "overlapping isolate_recompiles calls stay warm", uses=OUR_FRAMES)
 

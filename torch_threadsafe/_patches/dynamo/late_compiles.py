@@ -9,9 +9,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ..._editing.edits import Edits
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.rewrite import wrap_in_place
 from ..groundwork import OUR_FRAMES
 
 patch = Patch("late_compiles", "a thread that outlives the main thread can compile", uses=OUR_FRAMES)

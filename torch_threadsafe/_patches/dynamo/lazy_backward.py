@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from ..._core.compile_lock import compile_lock
+from ..._editing.edits import Edits
+from ..._editing.rewrite import uses
 from ..._patch import Patch, Unrecognised
-from ..._primitives.edits import Edits
-from ..._primitives.lock import compile_lock
-from ..._primitives.rewrite import uses
 from ..._stats import count
 from ..groundwork import LOCK
 

@@ -9,9 +9,9 @@ import sys
 from types import FrameType, ModuleType
 from typing import Any
 
+from ..._editing.edits import Edits
+from ..._editing.rewrite import redirect
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.rewrite import redirect
 from ..groundwork import OUR_FRAMES
 
 patch = Patch(

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ..._core.locks import lock_of, new_lock
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.forks import ForkSafeLock, lock_of
-from ..._primitives.rewrite import wrap_in_place
 from ..groundwork import OUR_FRAMES
 
 patch = Patch("first_use", "a lazy module, extension or hub repository is set up once", uses=OUR_FRAMES)
@@ -31,10 +31,10 @@ def _lazy_modules(edits: Edits, lazy: ModuleType) -> None:
 
 @patch.step("torch.utils.cpp_extension: load_inline _jit_compile")
 def _extensions(edits: Edits, cpp_extension: ModuleType) -> None:
-    locks: dict[str, ForkSafeLock] = {}
+    locks: dict[str, Any] = {}
 
     def build(original: Callable[..., Any], /, name: str, **arguments: Any) -> Any:
-        with locks.setdefault(name, ForkSafeLock()):
+        with locks.setdefault(name, new_lock()):
             return original(name, **arguments)
 
     for function in (cpp_extension.load_inline, cpp_extension._jit_compile):
@@ -44,7 +44,7 @@ def _extensions(edits: Edits, cpp_extension: ModuleType) -> None:
 
 @patch.step("torch.hub: _get_cache_or_reload")
 def _hub(edits: Edits, hub: ModuleType) -> None:
-    lock = ForkSafeLock()  # one for all repositories: their archives are all called main.zip
+    lock = new_lock()  # one for all repositories: their archives are all called main.zip
 
     def fetch(original: Callable[..., Any], /, **arguments: Any) -> Any:
         with lock:

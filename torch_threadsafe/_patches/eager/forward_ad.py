@@ -8,30 +8,27 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ..._core.context import Block
+from ..._core.slot import Slot
+from ..._core.turns import Ticket, Turns
+from ..._editing.edits import Edits
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives import scope
-from ..._primitives.edits import Edits
-from ..._primitives.lock import compile_lock
-from ..._primitives.rewrite import wrap_in_place
-from ..._primitives.turns import Turns
 from ..groundwork import SCOPES
 
 patch = Patch("forward_ad", "threads take turns with forward-mode AD", uses=SCOPES)
 
-# The thread that has the level may itself be waiting to compile.
-_TRACERS_PATIENCE = 30.0
-
 
 class _Level:
-    """Work that the level's owner hands out shares the turn, since the owner may be waiting for it."""
+    """Work that the level's owner hands over shares the turn, since the owner may be waiting for it."""
 
     def __init__(self) -> None:
-        self._turns, self._owned = Turns(), scope.Scoped(False)
-        self._entered: list[tuple[scope.Block, int | None]] = []
+        self._turns, self._owned = Turns(), Slot(False)
+        self._entered: list[tuple[Block, Ticket | None]] = []
 
     def enter(self, original: Callable[..., Any], /, **arguments: Any) -> Any:
-        ticket = None if self._owned.get() else self._wait()
-        self._entered.append((scope.Block({self._owned: True}), ticket))
+        ticket = None if self._owned.get() else self._turns.enter(object())
+        self._entered.append((Block({self._owned: True}), ticket))
         try:
             return original(**arguments)
         except BaseException:
@@ -44,20 +41,11 @@ class _Level:
             self._release()
         return result
 
-    def _wait(self) -> int:
-        try:
-            return self._turns.enter(object(), _TRACERS_PATIENCE if compile_lock.held() else None)
-        except TimeoutError:
-            raise RuntimeError(
-                f"Cannot trace forward-mode AD: another thread has used it for {_TRACERS_PATIENCE:.0f} s, "
-                "and may be waiting for this trace to end. Compile before the other thread starts."
-            ) from None
-
     def _release(self) -> None:
         block, ticket = self._entered.pop()
         block.end()
         if ticket is not None:
-            self._turns.leave(ticket)
+            ticket.leave()
 
 
 @patch.step(

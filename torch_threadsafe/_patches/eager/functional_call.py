@@ -1,8 +1,8 @@
 """`functional_call` and export put other tensors into the very module that they are given, for a while.
 
 Other threads compute with those tensors, or save them in a checkpoint. Two calls that overlap restore each
-other's, and the module loses its own weights for good. Here, beside other threads, the module's dicts of
-parameters and buffers are views: the block works on copies, and everybody else on the originals.
+other's, and the module loses its own weights for good. Here, once there has been a second thread, the
+module's dicts of parameters and buffers are views: the block works on copies, and others on the originals.
 
 Compiled code reads a dict's storage directly. So a block that calls compiled code gets its copies put into
 the module itself, as on stock torch, and such blocks take turns.
@@ -14,14 +14,16 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from ..._core import context
+from ..._core.context import Block
+from ..._core.locks import new_lock
+from ..._core.slot import Slot
+from ..._core.turns import Turns
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives import scope
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.lock import compile_lock
-from ..._primitives.rewrite import wrap_in_place
-from ..._primitives.threads import other_threads
-from ..._primitives.turns import Turns
 from ..groundwork import SCOPES
 
 patch = Patch(
@@ -34,19 +36,15 @@ _ABSENT = object()
 class _View(dict[str, Any]):
     """Takes the place of one of a module's dicts. Its own storage mirrors the original, for compiled code."""
 
-    def __init__(self, module: torch.nn.Module, name: str) -> None:
-        self.original = vars(module)[name]
-        self.place, self.users, self.turns = (vars(module), name), 0, Turns()
+    def __init__(self, attributes: dict[str, Any], name: str) -> None:
+        self.attributes, self.name, self.original, self.users = attributes, name, attributes[name], 0
         dict.__init__(self, self.original)
 
     def current(self) -> dict[str, Any]:
-        call = _call.get()
-        while call is not None and id(self) not in call.copies:
-            call = call.outer
-        return self.original if call is None else call.copies[id(self)][1]
+        return _call.get().copies.get(id(self), self.original)  # type: ignore[no-any-return]
 
     def show(self, what: dict[str, Any]) -> None:
-        self.place[0][self.place[1]] = what
+        self.attributes[self.name] = what
 
     def __setitem__(self, key: str, value: Any) -> None:
         if (current := self.current()) is self.original:
@@ -64,26 +62,15 @@ class _View(dict[str, Any]):
 
 def _reading(name: str) -> Callable[..., Any]:
     def method(self: _View, *args: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return getattr(super(_View, self), name)(*args)
-        return getattr(self.current(), name)(*args)
+        return getattr(_call.get().copies.get(id(self), self.original), name)(*args)
 
     return method
 
 
-for _name in [
-    "__getitem__",
-    "__iter__",
-    "__reversed__",
-    "__len__",
-    "__contains__",
-    "__or__",
-    "get",
-    "keys",
-    "values",
-    "items",
-    "copy",
-]:
+_SPECIAL = ("__getitem__", "__iter__", "__reversed__", "__len__", "__contains__", "__or__")
+for _name in (*_SPECIAL, "get", "keys", "values", "items", "copy"):
     setattr(_View, _name, _reading(_name))
 for _name in ("pop", "popitem", "clear", "update", "setdefault", "_MutableMapping__marker"):
     setattr(_View, _name, getattr(MutableMapping, _name))  # unlike dict's, these go through the methods above
@@ -92,44 +79,52 @@ for _name in ("pop", "popitem", "clear", "update", "setdefault", "_MutableMappin
 class _Call:
     """The copies that one block works on."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.outer, self.undo, self.shown = _call.get(), ExitStack(), False
-        self.copies: dict[int, tuple[_View, dict[str, Any], dict[str, Any]]] = {}
-        places = [(each, name) for each in module.modules() for name in ("_parameters", "_buffers")]
-        with scope.lock:
-            for each, name in places:
-                view = _views.get((id(vars(each)), name))
-                if view is None and isinstance(stored := vars(each).get(name), dict) and stored:
-                    view = _views[id(vars(each)), name] = _View(each, name)
-                    view.show(view)
-                if view is not None:
+    def __init__(self, outer: "_Call | None") -> None:
+        self.outer = outer
+        self.shown: ExitStack | None = None
+        self.copies: dict[int, dict[str, Any]] = dict(outer.copies) if outer else {}
+        """By the id of the view, with those of the blocks round this one."""
+        self._own: list[tuple[_View, dict[str, Any]]] = []  # each with what it held at first
+
+    def copy_from(self, modules: list[torch.nn.Module]) -> None:
+        with _lock:
+            for attributes in map(vars, modules):
+                for name in ("_parameters", "_buffers"):
+                    if (view := _views.get((id(attributes), name))) is None:
+                        if not (isinstance(stored := attributes.get(name), dict) and stored):
+                            continue
+                        view = attributes[name] = _views[id(attributes), name] = _View(attributes, name)
                     view.users += 1
-                    self.copies[id(view)] = view, view.current().copy(), view.current().copy()
+                    before = self.copies.get(id(view), view.original).copy()
+                    self.copies[id(view)] = before.copy()
+                    self._own.append((view, before))
+        if any(
+            view.attributes[view.name] is not view for view, _ in self._own
+        ):  # Another's copies are shown.
+            self.show()
 
     def show(self) -> None:
         """Put the copies into the module itself, until the block ends."""
-        if self.outer is not None:
-            self.outer.show()
-        if self.shown:
+        if self.shown is not None or self.outer is None:
             return
-        self.shown = True
-        for _, (view, copy, _) in sorted(self.copies.items()):
-            if not compile_lock.held():  # whoever has the turn may be waiting to compile
-                self.undo.callback(view.turns.leave, view.turns.enter(object()))
-            self.undo.callback(self._hide, view)
-            view.show(copy)
-
-    def _hide(self, view: _View) -> None:
-        call = self.outer
-        while call is not None and id(view) not in call.copies:
-            call = call.outer
-        view.show(view if call is None else call.copies[id(view)][1])
+        self.outer.show()
+        self.shown = ExitStack()
+        for view, _ in sorted(self._own, key=lambda own: id(own[0])):
+            with _lock:  # The block round this one has its turn, so those inside it take turns of their own.
+                turns = vars(self.outer if id(view) in self.outer.copies else view).setdefault(
+                    "turns", Turns()
+                )
+            self.shown.callback(turns.enter(object()).leave)
+            self.shown.callback(view.show, self.outer.copies.get(id(view), view))
+            view.show(self.copies[id(view)])
 
     def end(self) -> None:
         """torch has restored what it replaced. What else the block has assigned is meant to last."""
-        self.undo.close()
-        with scope.lock:
-            for view, copy, before in self.copies.values():
+        if self.shown is not None:
+            self.shown.close()
+        with _lock:
+            for view, before in self._own:
+                copy = self.copies[id(view)]
                 for key in before | copy:
                     if key not in copy:
                         view.pop(key, None)
@@ -137,18 +132,21 @@ class _Call:
                         view[key] = copy[key]
                 view.users -= 1
                 if not view.users:
-                    del _views[id(view.place[0]), view.place[1]]
+                    del _views[id(view.attributes), view.name]
                     view.show(view.original)
 
 
-_views: dict[tuple[int, str], _View] = {}  # protected by the lock on scopes
-_call: scope.Scoped[_Call | None] = scope.Scoped(None)
+_lock = new_lock()  # a leaf, which protects the views
+_views: dict[tuple[int, str], _View] = {}
+_NO_CALL = _Call(None)
+_call = Slot(_NO_CALL)
 
 
 def _on_copies(swapping: Iterator[None], module: torch.nn.Module) -> Iterator[None]:
-    call = _Call(module)
+    call = _Call(_call.get())
     try:
-        with scope.Block({_call: call}):
+        call.copy_from(list(module.modules()))
+        with Block({_call: call}):
             if torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:  # after a graph break
                 call.show()
             yield from swapping
@@ -163,9 +161,9 @@ def _on_copies(swapping: Iterator[None], module: torch.nn.Module) -> Iterator[No
 def _views_of_weights(edits: Edits, stateless: ModuleType) -> None:
     def reparametrize(original: Callable[..., Iterator[None]], /, module: Any, **arguments: Any) -> Any:
         swapping = original(module, **arguments)
-        if torch.compiler.is_dynamo_compiling() or not arguments["parameters_and_buffers"]:
+        if is_dynamo_compiling() or not arguments["parameters_and_buffers"]:
             return swapping
-        return _on_copies(swapping, module) if _call.blocks or other_threads() else swapping
+        return _on_copies(swapping, module) if context.threaded else swapping
 
     expect_parameters(stateless._reparametrize_module.__wrapped__, "module", "parameters_and_buffers")
     wrap_in_place(edits, stateless._reparametrize_module.__wrapped__, reparametrize)
@@ -177,8 +175,8 @@ def _compiled_calls(edits: Edits, eval_frame: Any) -> None:
     original = eval_frame._callback_from_stance
 
     def show_copies(callback: Any) -> Any:
-        if callback is not None and (call := _call.get()) is not None:
-            call.show()
+        if callback is not None:
+            _call.get().show()
         return original(callback)
 
     def refresh() -> None:

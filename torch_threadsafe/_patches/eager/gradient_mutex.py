@@ -8,16 +8,16 @@ Here the accumulators are looked up first with the GIL released, and kept alive 
 has one to make, and whoever was making one has finished.
 """
 
-import _thread
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from ..._core import context
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.rewrite import wrap_in_place
 from ..groundwork import OUR_FRAMES
 
 patch = Patch(
@@ -41,12 +41,12 @@ def _compiled_graphs(edits: Edits, runtime_wrappers: ModuleType) -> None:
 
 
 def _with_accumulators(function: Any) -> Callable[..., Any]:
-    boxed, count_threads = getattr(function, "_boxed_call", False), _thread._count
+    boxed = getattr(function, "_boxed_call", False)
     # A node that Python can call on many tensors at once. It releases the GIL and computes nothing.
     node, plain = torch._C._functions.DelayedError, (torch.nn.Parameter, torch.Tensor)
 
     def call(args: list[Any]) -> Any:
-        if count_threads() and not torch._C._are_functorch_transforms_active():
+        if context.threaded and not torch._C._are_functorch_transforms_active():
             leaves = [arg for arg in args if type(arg) in plain and arg.requires_grad and arg.is_leaf]
             accumulators = leaves and node("", len(leaves))(*leaves)  # noqa: F841
         return function(args) if boxed else function(*args)

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from ..._core import context
+from ..._core.context import Block, here
+from ..._core.slot import Slot, run_as_block
+from ..._editing.edits import Edits
+from ..._editing.rewrite import Attribute, redirect, wrap_in_place
 from ..._patch import Patch
-from ..._primitives import scope
-from ..._primitives.edits import Edits
-from ..._primitives.rewrite import Attribute, redirect, wrap_in_place
 from ..groundwork import SCOPES
 
 patch = Patch("loading", "safe_globals() and the checks of torch.load apply to their own load", uses=SCOPES)
@@ -25,26 +27,26 @@ class _Allowed:
 
     def __init__(self, unpickler: ModuleType) -> None:
         self._unpickler = unpickler
-        self.by_block: scope.Scoped[frozenset[Any]] = scope.Scoped(frozenset())
+        self.by_block: Slot[frozenset[Any]] = Slot(frozenset())
 
     @property
     def here(self) -> set[Any]:
-        with scope.lock:
+        with context.lock:
             return set(getattr(self._unpickler, _MARKED)).union(*self._in_force().values())
 
-    def _in_force(self) -> dict[scope.Block, frozenset[Any]]:
-        return {b: b.values[self.by_block] for b in scope.in_force() if self.by_block in b.values}
+    def _in_force(self) -> dict[Block, frozenset[Any]]:
+        return {b: b.values[self.by_block] for b in here().in_force() if self.by_block in b.values}
 
     def add_to_block(self, classes: list[Any]) -> None:
         self.by_block.set(self.by_block.get().union(classes))
 
     def add(self, original: Callable[..., None], /, **arguments: Any) -> None:
-        with scope.lock:
+        with context.lock:
             original(**arguments)
 
     def remove(self, original: Callable[..., None], /, **arguments: Any) -> None:
         """As on stock torch, a class is gone afterwards even if it had been allowed twice."""
-        with scope.lock:
+        with context.lock:
             original(**arguments)
             for block, allowed in self._in_force().items():
                 gone = next(iter(arguments.values()), allowed)  # no argument: all of them
@@ -63,7 +65,7 @@ def _safe_globals(edits: Edits, unpickler: ModuleType) -> None:
     for remover in (unpickler._remove_safe_globals, unpickler._clear_safe_globals):
         wrap_in_place(edits, remover, allowed.remove)
     redirect(edits, unpickler._safe_globals.__enter__, {"_add_safe_globals": allowed.add_to_block})
-    scope.run_as_block(edits, unpickler._safe_globals)
+    run_as_block(edits, unpickler._safe_globals)
 
 
 class _OwnList(threading.local):

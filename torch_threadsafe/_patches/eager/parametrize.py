@@ -1,7 +1,7 @@
 """`parametrize.cached()` switches one cache on for every parametrised module in the process.
 
-A model that another thread trains meanwhile keeps computing with the weights of its first step. Here, beside
-other threads, each block has a cache of its own, and code outside any block has none.
+A model that another thread trains meanwhile keeps computing with the weights of its first step. Here, once
+there has been a second thread, each block has a cache of its own, and code outside any block has none.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
+from ..._core import context
+from ..._core.context import Block
+from ..._core.slot import Slot
+from ..._editing.edits import Edits
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives import scope
-from ..._primitives.edits import Edits
-from ..._primitives.rewrite import wrap_in_place
-from ..._primitives.threads import other_threads
 from ..groundwork import SCOPES
 
 patch = Patch("parametrize", "parametrize.cached() caches for its own work only", uses=SCOPES)
 
-_cache: scope.Scoped[dict[Any, Any] | None] = scope.Scoped(None)
+_cache: Slot[dict[Any, Any] | None] = Slot(None)
 
 
 class _CallersCache:
@@ -39,18 +40,18 @@ class _CallersCache:
 @patch.step("torch.nn.utils.parametrize: cached.__wrapped__ _cache _cache_enabled")
 def _cached(edits: Edits, parametrize: Any) -> None:
     def own_cache(manager: Any) -> Iterator[None]:
-        with scope.lock:  # torch counts its blocks with `+=`
+        with context.lock:  # torch counts its blocks with `+=`
             manager.__enter__()
             cache = _cache.get()
-            if other_threads() or (cache is None and _cache.blocks):
+            if context.threaded:
                 parametrize._cache = _CallersCache()
             if cache is None:
                 cache = parametrize._cache if type(parametrize._cache) is dict else {}
-            block = scope.Block({_cache: cache})
+            block = Block({_cache: cache})
         try:
             yield
         finally:
-            with scope.lock, block:
+            with context.lock, block:
                 manager.__exit__(None, None, None)
 
     def cached(original: Callable[[], Iterator[None]], /) -> Iterator[None]:

@@ -8,9 +8,9 @@ from threading import get_ident
 from types import ModuleType
 from typing import Any
 
+from ..._editing.edits import Edits
+from ..._editing.rewrite import uses
 from ..._patch import Patch, Unrecognised
-from ..._primitives.edits import Edits
-from ..._primitives.rewrite import uses
 from ..groundwork import OUR_FRAMES
 
 patch = Patch(

@@ -1,4 +1,4 @@
-"""Steps that connect the primitives to Python and to torch. A patch lists the groups that it uses."""
+"""Steps that connect the core to Python and to torch. A patch lists the groups that it uses."""
 
 from . import dynamo_support, handover
 
@@ -8,14 +8,14 @@ OUR_FRAMES = (dynamo_support.skip_our_frames,)
 PER_THREAD = (*OUR_FRAMES, handover.autograd)
 """For per-thread values."""
 
-SCOPES = (*PER_THREAD, handover.threads, handover.executors, handover.thread_pools)
-"""For scoped values and swapped functions."""
+SCOPES = (*PER_THREAD, handover.threads, handover.executors, handover.thread_pools, handover.queues)
+"""For slots."""
 
 LOCK = (*SCOPES, dynamo_support.share_lock)
-"""For the compile lock, which its holder lends to the work that it hands out."""
+"""For the compile lock, which its holder lends to the work that it hands over."""
 
 MODULE_GLOBALS = (dynamo_support.accept_imported_modules, dynamo_support.accept_sourceless_modules)
-"""For either kind of value in the place of a module's global."""
+"""For a slot in the place of a module's global."""
 
 WITH_DYNAMO = "torch._dynamo"
 """Among what a step touches: its code is only ever run once Dynamo is loaded, so `install()` need not pay."""

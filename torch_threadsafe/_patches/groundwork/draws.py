@@ -1,105 +1,72 @@
-"""Lets patches run code round every draw from one of torch's default generators, whoever makes it.
+"""Sends every draw from one of torch's default generators through Python, whoever makes it.
 
-Each operator that draws gets a Python kernel. That costs some microseconds a draw, so the kernels are there
-only while somebody holds them, and go again once they have been of no use for a while.
+Each operator that draws gets a Python kernel. That costs some microseconds a draw, so they are added only
+when a patch first needs them. They then stay: the dispatcher can take a kernel in while other threads use
+its operator, but not take one out.
 """
 
 import functools
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from ..._primitives.forks import ForkSafeLock
-from ..._primitives.threads import while_others_wait
+from ..._core.locks import new_lock
+from ..._core.stream import Generator
+from ..._core.turns import Turns
 
 DISPATCHER = (
     "torch._C: DispatchKey.BackendSelect _dispatch_keyset_full_after _dispatch_has_kernel_for_dispatch_key "
     "_dispatch_get_registrations_for_dispatch_key _get_schema DisableTorchFunction"
 )
-CPU = -1
-"""Stands for the CPU where other numbers are CUDA devices."""
 
-_DRAIN_SECONDS = 0.05
-_LEAST_PATIENCE, _MOST_PATIENCE = 64, 1 << 16
+_DRAIN_SECONDS = 0.02
+_Operator = Callable[..., Any]
 
 
-class DrawTurns:
-    """How the draws of one kind of device take turns."""
-
-    def __init__(self) -> None:
-        self.lock = ForkSafeLock()
-        """Held during a draw. torch's own lock on a generator does not reach from one call to the next."""
-        self.outer: AbstractContextManager[None] = nullcontext()
-        """Entered before the lock, and also for a draw from a generator of the program's own."""
-        self.before: Callable[[int], None] = lambda device: None
-        """Called under the lock."""
+class Cpu:
+    lock = new_lock()
+    generator: Generator | None = None
+    """None unless the patch `random_streams` is applied."""
 
 
-on_cpu, on_cuda = DrawTurns(), DrawTurns()
+class Cuda:
+    lock = new_lock()
+    generator: Callable[[int], Generator] | None = None
+    gate: Turns | None = None
+    """Where a draw has to wait for a capture to end, even one from a generator of the program's own."""
 
 
-def turns(device: int) -> DrawTurns:
-    return on_cpu if device == CPU else on_cuda
+_adding = new_lock()  # never waited for under a generator's lock
+_library: list[Any] = []
 
 
-def generator(device: int) -> Any:
-    return torch.default_generator if device == CPU else torch.cuda.default_generators[device]
-
-
-class Kernels:
-    """Our kernels. Each serves both kinds of device, since an operator has one place for them."""
-
-    def __init__(self) -> None:
-        self.holders: set[object] = set()
-        self._changing = ForkSafeLock()  # held while kernels come or go; never waited for under a draw's lock
-        self._library: Any = None
-        self._kept: list[object] = []  # for good: a thread may remove the kernel that it is running
-        self._idle_draws, self._patience = 0, _LEAST_PATIENCE
-
-    def hold(self, holder: object) -> None:
-        """See every draw from now on, until `holder` is taken out of `holders`."""
-        with self._changing:
-            self.holders.add(holder)
-            self._idle_draws = 0
-            if self._library is None:
-                self._add()
-
-    def remove(self) -> bool:
-        """The dispatcher can take a kernel in while other threads use its operator, but not take one out."""
-        if not self._changing.acquire(blocking=False):
-            return False
-        try:
-            if self._library is not None and not self.holders and while_others_wait(self._library.m.reset):
-                self._library._destroy()
-                self._library = None
-            return self._library is None
-        finally:
-            self._changing.release()
-
-    def count_idle_draw(self) -> None:
-        self._idle_draws += 1
-        if self._idle_draws >= self._patience:
-            self._idle_draws = 0
-            if self.remove():  # A program that needs them again and again gets to keep them.
-                self._patience = min(2 * self._patience, _MOST_PATIENCE)
-
-    def _add(self) -> None:
-        # Every call passes BackendSelect, after modes, subclasses and autograd have had their turn.
-        self._library = torch.library.Library("aten", "IMPL")
-        for operator in _random_operators():
-            self._library.impl(operator, _kernel(operator), "BackendSelect", with_keyset=True)
-            self._kept.append(torch.library.get_kernel(operator, "BackendSelect"))
-        if not while_others_wait(int):
+def intercept() -> None:
+    if _library:
+        return
+    with _adding:
+        if not _library:
+            # Every call passes BackendSelect, after modes, subclasses and autograd have had their turn.
+            library = torch.library.Library("aten", "IMPL")
+            for operator in _random_operators():
+                library.impl(operator, _kernel(operator), "BackendSelect", with_keyset=True)
             time.sleep(_DRAIN_SECONDS)  # for draws that were already past this point
+            _library.append(library)
 
 
-kernels = Kernels()
+def is_capturing() -> bool:
+    """A capture records no seed or offset. Each replay takes them from the stream of its own caller."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-@functools.cache
+def draw_on_cuda(device: int, function: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if Cuda.generator is not None and not is_capturing():
+        return Cuda.generator(device).draw(function, args, kwargs)
+    with Cuda.lock:
+        return function(*args, **kwargs)
+
+
 def _random_operators() -> list[Any]:
     """Factories have a kernel of their own at BackendSelect, and draw through one of these."""
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
@@ -117,30 +84,34 @@ def _random_operators() -> list[Any]:
     return found
 
 
-def _kernel(operator: Any) -> Callable[..., Any]:
+def _kernel(operator: Any) -> _Operator:
     keys = torch._C.DispatchKey
-    cpu, cuda, below = keys.CPU, keys.CUDA, torch._C._dispatch_keyset_full_after(keys.BackendSelect)
-    names, redispatch = [argument.name for argument in operator._schema.arguments], operator.redispatch
-    # On the CPU, whatever draws takes a generator. Attention has the tag too, but never draws there.
-    takes_generator = "generator" in names
-    place = names.index("generator") if takes_generator else len(names)
+    names = [argument.name for argument in operator._schema.arguments]
+    place = names.index("generator") if "generator" in names else len(names)
+    routes: dict[int, tuple[_Operator, bool, bool]] = {}  # by key set; asking one is as slow as a small draw
+
+    def route(keyset: Any) -> tuple[_Operator, bool, bool]:
+        below = keyset & torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+        on_cuda = keyset.has(keys.CUDA)
+        # On the CPU, whatever draws takes a generator. Attention has the tag too, but never draws there.
+        on_cpu = "generator" in names and keyset.has(keys.CPU) and not on_cuda
+        found = functools.partial(operator._handle.redispatch_boxed, below), on_cpu, on_cuda
+        return routes.setdefault(keyset.raw_repr(), found)
 
     def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not kernels.holders:
-            kernels.count_idle_draw()
-        if keyset.has(cuda):
-            device, turn = _cuda_device(*args, *kwargs.values()), on_cuda
-        elif takes_generator and keyset.has(cpu):
-            device, turn = CPU, on_cpu
-        else:
-            return redispatch(keyset & below, *args, **kwargs)
+        run, on_cpu, on_cuda = routes.get(keyset.raw_repr()) or route(keyset)
         given = args[place] if place < len(args) else kwargs.get("generator")
-        with turn.outer:
-            if given is not None and given._cdata != generator(device)._cdata:
-                return redispatch(keyset & below, *args, **kwargs)
-            with turn.lock:
-                turn.before(device)
-                return redispatch(keyset & below, *args, **kwargs)
+        if on_cpu:
+            if (own := Cpu.generator) is not None and (given is None or given._cdata == own.real._cdata):
+                return own.draw(run, args, kwargs)
+        elif on_cuda:
+            device = _cuda_device(*args, *kwargs.values())
+            default: Any = torch.cuda.default_generators[device]
+            if given is None or given._cdata == default._cdata:
+                run, args, kwargs = draw_on_cuda, (device, run, args, kwargs), {}
+            if Cuda.gate is not None:
+                return Cuda.gate.run(None, run, *args, **kwargs)
+        return run(*args, **kwargs)
 
     return kernel
 

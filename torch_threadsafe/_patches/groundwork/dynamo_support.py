@@ -1,19 +1,23 @@
-"""What Dynamo has to know about the primitives."""
+"""What Dynamo has to know about the core."""
 
+import _thread
+import queue
 import sys
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
+from ..._core.attributes import ModuleWithSlots
+from ..._core.compile_lock import compile_lock
+from ..._editing.edits import Edits
+from ..._editing.rewrite import functions_of, uses
+from ..._editing.source import code_tree
 from ..._patch import NotNeeded, Step, step
-from ..._primitives.edits import Edits
-from ..._primitives.lock import compile_lock
-from ..._primitives.module_globals import PerThreadModule
-from ..._primitives.rewrite import functions_of, uses
-from ..._primitives.source import code_tree
 
 C_EVAL_FRAME = "torch._C._dynamo.eval_frame"
 STRATEGIES = f"{C_EVAL_FRAME}: _FrameAction _FrameExecStrategy set_code_exec_strategy"
 
+_T = TypeVar("_T")
 _hidden: set[str] = set()
 
 
@@ -52,7 +56,7 @@ def accept_imported_modules(edits: Edits, symbolic_convert: ModuleType) -> None:
     istype = symbolic_convert.istype
 
     def istype_or_ours(value: object, allowed: Any) -> Any:
-        return istype(sys if issubclass(type(value), PerThreadModule) else value, allowed)
+        return istype(sys if issubclass(type(value), ModuleWithSlots) else value, allowed)
 
     edits.replace(symbolic_convert, "istype", istype_or_ours)
 
@@ -60,8 +64,17 @@ def accept_imported_modules(edits: Edits, symbolic_convert: ModuleType) -> None:
 @step("groundwork", "torch._dynamo.variables.builder: SourcelessBuilder.create PythonModuleVariable")
 def accept_sourceless_modules(edits: Edits, builder: ModuleType) -> None:
     def create(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args and issubclass(type(args[-1]), PerThreadModule):
+        if args and issubclass(type(args[-1]), ModuleWithSlots):
             return builder.PythonModuleVariable(args[-1])
         return wrapped(*args, **kwargs)
 
     edits.wrap(builder.SourcelessBuilder, "create", create)
+
+
+def is_process_wide(exchange: Callable[[_T], _T], unusual: _T, usual: _T) -> bool:
+    """Whether a value in Dynamo's C code, which `exchange` sets and returns, is seen by other threads."""
+    before, seen = exchange(unusual), queue.SimpleQueue[_T]()
+    _thread.start_new_thread(lambda: seen.put(exchange(usual)), ())  # which is no thread of the program's
+    answer = seen.get()
+    exchange(before)
+    return answer == unusual

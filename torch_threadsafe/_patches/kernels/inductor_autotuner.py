@@ -7,9 +7,9 @@ the losing launchers while the others are still running them. Here one thread tu
 from types import ModuleType
 from typing import Any
 
+from ..._core.locks import lock_of
+from ..._editing.edits import Edits
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.forks import lock_of
 from ..groundwork import OUR_FRAMES
 
 patch = Patch(

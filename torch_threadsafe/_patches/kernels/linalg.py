@@ -10,8 +10,8 @@ from types import ModuleType
 
 import torch
 
+from ..._editing.edits import Edits
 from ..._patch import NotNeeded, Patch
-from ..._primitives.edits import Edits
 
 patch = Patch("cuda_linalg", "several threads can make the first CUDA torch.linalg call")
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator, MutableMapping
 from types import ModuleType
 from typing import Any
 
+from ..._core.locks import lock_of
+from ..._editing.edits import Edits, subclasses
+from ..._editing.rewrite import uses
 from ..._patch import Patch, Unrecognised
-from ..._primitives.edits import Edits, subclasses
-from ..._primitives.forks import ForkSafeLock, lock_of
-from ..._primitives.rewrite import uses
 from ..groundwork import OUR_FRAMES
 
 patch = Patch(
@@ -29,7 +29,7 @@ class _Call(MutableMapping[Any, Any]):
     def __init__(self, tuner: Any) -> None:
         self.tuner = tuner
         self.state: dict[str, Any] = {}
-        self.lock: ForkSafeLock | None = None  # set once it is held
+        self.lock: Any | None = None  # set once it is held
         self._cache: dict[Any, Any] = vars(tuner)["cache"]
 
     def __contains__(self, key: object) -> bool:

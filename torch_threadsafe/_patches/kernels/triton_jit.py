@@ -2,7 +2,7 @@
 
 A launch looks its variant up and, on a miss, compiles without looking again. Here a miss takes the kernel's
 lock and looks again; a hit takes no lock. `triton.set_allocator` sets a context variable, which new threads
-do not inherit ("no allocator was set"). Here it reaches the threads and tasks that its caller hands out.
+do not inherit ("no allocator was set"). Here it reaches the threads and jobs that its caller starts.
 """
 
 from collections import defaultdict
@@ -10,11 +10,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ..._core.context import here
+from ..._core.locks import lock_of
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch, Unrecognised
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.forks import lock_of
-from ..._primitives.rewrite import wrap_in_place
-from ..._primitives.work import this_work
 from ..groundwork import SCOPES
 
 patch = Patch("triton_jit", "a Triton kernel compiles once, and threads inherit its allocator", uses=SCOPES)
@@ -50,12 +50,12 @@ class _KeepFirstCache:
 
 
 class _InheritedAllocator:
-    """Stands for the context variable. Where that is not set, the nearest work that did set it counts."""
+    """Stands for the context variable. Where that is not set, the one that a hand-over has brought counts."""
 
     def __init__(self, variable: Any) -> None:
         self._variable = variable
         if (allocator := variable.get(None)) is not None:
-            this_work().values[self] = allocator
+            self._pass_on(allocator)
 
     def __deepcopy__(self, memo: object) -> "_InheritedAllocator":
         return self
@@ -63,16 +63,19 @@ class _InheritedAllocator:
     def get(self, *default: Any) -> Any:
         if (allocator := self._variable.get(None)) is not None:
             return allocator
-        inherited = (work.values.get(self) for work in this_work().lineage())
-        return next((each for each in inherited if each is not None), self._variable.get(*default))
+        return here().inherited.get(self) or self._variable.get(*default)
 
     def set(self, allocator: Any) -> Any:
-        this_work().values[self] = allocator
+        self._pass_on(allocator)
         return self._variable.set(allocator)
 
     def reset(self, token: Any) -> None:
         self._variable.reset(token)
-        this_work().values[self] = self._variable.get(None)
+        self._pass_on(self._variable.get(None))
+
+    def _pass_on(self, allocator: Any) -> None:
+        context = here()
+        context.inherited = context.inherited | {self: allocator}
 
 
 @patch.step("triton.runtime._allocation: _allocator.get _allocator.set")

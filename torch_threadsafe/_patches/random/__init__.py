@@ -1,3 +1,3 @@
-"""Random numbers. `streams` is the mechanism; the other modules hold the steps of its one patch."""
+"""Random numbers. These modules hold the steps of one patch, which connects torch to the core's streams."""
 
 from . import python_generator, rewinding, seeding

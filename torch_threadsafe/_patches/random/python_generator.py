@@ -1,25 +1,24 @@
 """A compile also saves the state of Python's `random` and puts it back, over other threads' draws.
 
-That is meant to hide the compiler's own draws. Where there are other threads, the compiler here draws from a
-copy, and nothing is put back.
+That is meant to hide the compiler's own draws. Once there has been a second thread, the compiler here draws
+from a copy, and nothing is put back.
 """
 
 import random
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
+from ..._core import context
+from ..._core.attributes import swapped
+from ..._core.slot import PerThread
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import redirect, uses, wrap_in_place
 from ..._patch import NotNeeded
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.per_thread import PerThread
-from ..._primitives.rewrite import redirect, uses, wrap_in_place
-from ..._primitives.swap import swapped
-from ..._primitives.threads import is_only_thread
 from ..dynamo import cache_miss
-from .streams import patch
+from .seeding import patch
 
 _GLOBAL: random.Random = random._inst  # type: ignore[attr-defined]
 _FUNCTIONS = [name for name in random.__all__ if getattr(getattr(random, name), "__self__", None) is _GLOBAL]
@@ -31,7 +30,7 @@ _copy: PerThread[random.Random | None] = PerThread(None)  # during a compile bes
 def _compiling() -> Iterator[bool]:
     """Yield whether the compiler has a copy."""
     copy = None
-    if not is_only_thread():
+    if context.threaded:
         copy = random.Random(0)
         copy.setstate(_GLOBAL.getstate())
     with _copy.holding(copy):
@@ -86,47 +85,46 @@ def _python_restored_in_python(edits: Edits, convert_frame: ModuleType) -> None:
 
 
 @patch.step(
-    "torch._dynamo.convert_frame: trace_frame", "random: Random.setstate", needs=[cache_miss.intercept]
+    "torch._dynamo.convert_frame: trace_frame",
+    "random: Random.getstate Random.setstate",
+    needs=[cache_miss.intercept],
 )
 def _python_generator(edits: Edits, convert_frame: ModuleType) -> None:
     """Dynamo's C++ saves the state before each frame callback and calls `random.setstate` after it."""
     if uses(convert_frame.trace_frame, "setstate"):
         raise NotNeeded("this torch restores Python's generator from Python")
     edits.replace(cache_miss.cures, "keep_python_random_state", _callback_with_a_copy)
+    wrap_in_place(edits, random.Random.getstate, _note_saved_state)
     wrap_in_place(edits, random.Random.setstate, _ignore_restore_from_cpp)
 
 
-class _Callback(threading.local):
-    """Where the frames below the last callback stood as it returned.
-
-    C++ has no frame. So its call of `setstate` is the one whose calling frame has not moved on since then.
-    """
-
-    callers: frozenset[tuple[int, int]] = frozenset()
+class _States(threading.local):
+    saved: Any = None
+    """What `random.getstate()` last gave this thread. As a callback begins, the C++ has just asked."""
+    ignored: Any = None
 
 
-_callback = _Callback()
-_CALLERS_KEPT = 8  # our own frames, and those of a stance, lie in between
+_states = _States()
 
 
 @contextmanager
 def _callback_with_a_copy() -> Iterator[None]:
+    saved_by_cpp, _states.saved = _states.saved, None
     with _compiling() as has_copy:
         try:
             yield
         finally:
-            _callback.callers = frozenset(_positions(sys._getframe(1)) if has_copy else ())
+            _states.ignored = saved_by_cpp if has_copy else None
 
 
-def _positions(frame: FrameType | None) -> Iterator[tuple[int, int]]:
-    for _ in range(_CALLERS_KEPT):
-        if frame is not None:
-            yield id(frame), frame.f_lasti
-            frame = frame.f_back
+def _note_saved_state(original: Callable[..., Any], /, self: random.Random) -> Any:
+    state = original(self)
+    if self is _GLOBAL:
+        _states.saved = state
+    return state
 
 
 def _ignore_restore_from_cpp(original: Callable[..., None], /, self: random.Random, state: Any) -> None:
-    callers, _callback.callers = _callback.callers, frozenset()
-    caller = sys._getframe(1).f_back
-    if caller is None or (id(caller), caller.f_lasti) not in callers:
+    ignored, _states.ignored = _states.ignored, None
+    if state is not ignored or state is None:
         original(self, state)

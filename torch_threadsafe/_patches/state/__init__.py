@@ -4,6 +4,7 @@ from . import (
     backend_flags,
     compiler_options,
     global_settings,
+    hand_swaps,
     incurable_races,
     mode_flags,
     scoped_switches,

@@ -18,11 +18,11 @@ from typing import Any
 
 import torch
 
+from ..._core import context
+from ..._editing.edits import Edits
+from ..._editing.rewrite import wrap_in_place
 from ..._errors import ThreadSafetyWarning
 from ..._patch import Patch
-from ..._primitives import scope
-from ..._primitives.edits import Edits
-from ..._primitives.rewrite import wrap_in_place
 from ..groundwork import OUR_FRAMES
 
 patch = Patch(
@@ -51,7 +51,7 @@ class _Nest:
     def enter(self, wanted: object, begin: Callable[[], Callable[[], object]]) -> Callable[[], None]:
         """`begin` makes the setting and returns what restores it. This returns what ends the block."""
         thread = threading.get_ident()
-        with scope.lock:
+        with context.lock:
             foreign = self.is_anothers()
             joins = foreign and self.levels[-1].wanted == wanted
             if joins:  # or blocks that always overlap would pile up
@@ -68,7 +68,7 @@ class _Nest:
         return functools.partial(self._leave, level, thread)
 
     def _leave(self, level: _Level, thread: int) -> None:
-        with scope.lock:
+        with context.lock:
             level.threads.remove(thread)
             while self.levels and not self.levels[-1].threads:
                 self.levels.pop().restore()
@@ -147,7 +147,7 @@ def _anomaly_mode(edits: Edits, anomaly: ModuleType) -> None:
     nest = _Nest("anomaly detection")
 
     def construct(original: Callable[..., None], /, self: Any, **arguments: Any) -> None:
-        with scope.lock:
+        with context.lock:
             original(self, **arguments)
             self._wanted = arguments.get("mode", True), arguments["check_nan"]
             if nest.is_anothers():

@@ -7,17 +7,17 @@ Here the slot is a scoped value and each patch a block. Reading and assigning ar
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ..._core.locks import new_lock
+from ..._core.slot import Slot, as_block, quick_blocks, run_as_block
+from ..._editing.edits import Edits, subclasses
+from ..._editing.rewrite import keep_warning_location, uses, wrap_in_place
+from ..._editing.source import code_tree
 from ..._patch import NotNeeded, Patch
-from ..._primitives import scope
-from ..._primitives.edits import Edits, subclasses
-from ..._primitives.forks import ForkSafeLock
-from ..._primitives.rewrite import keep_warning_location, uses, wrap_in_place
-from ..._primitives.source import code_tree
 from ..groundwork import SCOPES
 
 patch = Patch(
@@ -28,10 +28,10 @@ _MODULE = "torch.utils._config_module"
 _UNASSIGNED = object()
 _slots: list["_Slot"] = []  # empty unless the step is applied
 _per_call_writers: set[CodeType] = set()
-_hashing = ForkSafeLock()  # a leaf
+_hashing = new_lock()  # a leaf
 
 
-class _Slot(scope.Scoped[Any]):
+class _Slot(Slot[Any]):
     """Takes the place of an option's `user_override`, with the methods of a context variable."""
 
     def __init__(self, entry: Any) -> None:
@@ -130,7 +130,7 @@ def _make_patches_blocks(edits: Edits, base: Any) -> None:
             cls._threadsafe_edits = own = Edits()  # on the class, so that nothing else keeps the class alive
             if "prior" in cls.__enter__.__code__.co_freevars:
                 own.replace(cls, "__enter__", _with_own_prior(cls.__enter__))
-            scope.run_as_block(own, cls)
+            run_as_block(own, cls)
 
     def restore() -> None:
         for cls in subclasses(base):
@@ -165,7 +165,7 @@ def _make_calls_blocks(edits: Edits, config_class: Any) -> None:
     _per_call_writers.update(code_tree(torchs_own.__code__))  # for functions compiled before install()
 
     def make_closure_patcher(config: Any, **changes: Any) -> Callable[[], Callable[[], None]]:
-        begin = scope.quick_blocks({config._config[name]._threadsafe_slot: v for name, v in changes.items()})
+        begin = quick_blocks({config._config[name]._threadsafe_slot: v for name, v in changes.items()})
         after_uninstall = torchs_own(config, **changes)
         return lambda: begin() if _slots else after_uninstall()
 
@@ -206,16 +206,14 @@ def _deprecations(edits: Edits, module: ModuleType) -> None:
     keep_warning_location(edits, module.ConfigModule._warn_if_deprecated)
 
 
-def _as_block(original: Callable[[], Iterator[Any]], /) -> Iterator[Any]:
-    """For helpers that save, assign and restore Dynamo's options by hand, outside the compile lock."""
-    return scope.yield_as_block(original())
+# These helpers save, assign and restore Dynamo's options by hand, outside the compile lock.
 
 
 @patch.step("torch._higher_order_ops.utils: _set_compilation_env.__wrapped__", needs=[_options])
 def _higher_order_ops(edits: Edits, utils: ModuleType) -> None:
-    wrap_in_place(edits, utils._set_compilation_env.__wrapped__, _as_block)
+    wrap_in_place(edits, utils._set_compilation_env.__wrapped__, as_block)
 
 
 @patch.step("torch._dynamo.utils: disable_cache_limit.__wrapped__", needs=[_options])
 def _cache_limit(edits: Edits, utils: ModuleType) -> None:
-    wrap_in_place(edits, utils.disable_cache_limit.__wrapped__, _as_block)
+    wrap_in_place(edits, utils.disable_cache_limit.__wrapped__, as_block)

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from ..._core.compile_lock import compile_lock, under_compile_lock
+from ..._editing.edits import Edits
+from ..._editing.rewrite import redirect, wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.lock import compile_lock, under_compile_lock
-from ..._primitives.rewrite import redirect, wrap_in_place
 from ..groundwork import LOCK
 
 patch = Patch(
@@ -45,7 +45,7 @@ for _name, _already_holds in _ALREADY_HOLDS.items():
 
 @patch.step("torch: set_default_dtype _C._set_default_dtype _C.get_default_dtype")
 def _set_default_dtype(edits: Edits, root: ModuleType) -> None:
-    """Waits at the C function, which a change that holds for one block of work never reaches."""
+    """Waits at the C function. With `hand_swaps` applied, the call does not get there: that waits itself."""
     change, real = _between_compiles(lambda dtype: dtype is real()), root._C.get_default_dtype
     setter = functools.partial(change, root._C._set_default_dtype)
     redirect(edits, root.set_default_dtype, {"_C._set_default_dtype": setter})

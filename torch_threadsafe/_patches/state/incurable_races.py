@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from ..._core.context import Context, here
+from ..._editing.edits import Edits
+from ..._editing.rewrite import wrap_in_place
 from ..._errors import ThreadSafetyWarning
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.per_thread import ThreadState, this_thread
-from ..._primitives.rewrite import wrap_in_place
-from ..groundwork import PER_THREAD
+from ..groundwork import PER_THREAD, handover
 
 patch = Patch("limits", "warns when the program meets a race that has no cure", uses=PER_THREAD)
 
@@ -24,23 +24,21 @@ _COMPILED_AUTOGRAD = (
 )
 
 
-@patch.step(
-    "torch._dynamo.compiled_autograd: _enable.__wrapped__", "torch.autograd.graph: _engine_run_backward"
-)
-def _compiled_autograd(edits: Edits, compiled_autograd: ModuleType, graph: ModuleType) -> None:
-    enabled_by: list[ThreadState] = []
+@patch.step("torch._dynamo.compiled_autograd: _enable.__wrapped__", needs=[handover.autograd])
+def _compiled_autograd(edits: Edits, compiled_autograd: ModuleType) -> None:
+    enabled_by: list[Context] = []
 
     def enable(original: Callable[..., Iterator[None]], /, **arguments: Any) -> Iterator[None]:
-        enabled_by.append(thread := this_thread())
+        enabled_by.append(context := here())
         try:
             yield from original(**arguments)
         finally:
-            enabled_by.remove(thread)
+            enabled_by.remove(context)
 
-    def watch_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if enabled_by and any(thread is not this_thread() for thread in enabled_by.copy()):
+    def watch_backward(engine: Callable[..., Any]) -> Callable[..., Any]:
+        if enabled_by and any(context is not here() for context in enabled_by.copy()):
             warnings.warn(_COMPILED_AUTOGRAD, ThreadSafetyWarning, stacklevel=1)
-        return original(*args, **kwargs)
+        return engine
 
     wrap_in_place(edits, compiled_autograd._enable.__wrapped__, enable)
-    wrap_in_place(edits, graph._engine_run_backward, watch_backward)
+    handover.before_backward(edits, watch_backward)

@@ -10,11 +10,11 @@ import threading
 from types import ModuleType
 from typing import Any
 
+from ..._core.attributes import make_per_thread, redirect_users
+from ..._core.slot import OwnObject, PerThread
+from ..._editing.edits import Edits
+from ..._editing.rewrite import Attribute, redirect
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.module_globals import make_per_thread, redirect_users
-from ..._primitives.per_thread import OwnObject, PerThread
-from ..._primitives.rewrite import Attribute, redirect
 from ..groundwork import MODULE_GLOBALS, PER_THREAD
 
 patch = Patch(

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from ..._core.attributes import make_per_thread, make_scoped
+from ..._core.slot import as_block, run_as_block, yield_as_block
+from ..._editing.edits import Edits
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives import scope
-from ..._primitives.edits import Edits
-from ..._primitives.module_globals import make_per_thread, make_scoped
-from ..._primitives.rewrite import wrap_in_place
 from ..groundwork import MODULE_GLOBALS, SCOPES, WITH_DYNAMO
 
 patch = Patch(
@@ -25,19 +25,13 @@ patch = Patch(
 )
 
 
-def _as_block(original: Callable[..., Iterator[Any]], /, **arguments: Any) -> Iterator[Any]:
-    if torch.compiler.is_dynamo_compiling():
-        return original(**arguments)
-    return scope.yield_as_block(original(**arguments))
-
-
 def _switch(name: str, module_name: str, global_name: str, manager: str, *also: str) -> None:
     """A global that one `@contextmanager` of the same module sets and restores."""
 
     @patch.step(f"{module_name}: {global_name} {manager}.__wrapped__", *also, name=name)
     def apply(edits: Edits, module: ModuleType) -> None:
         make_scoped(edits, module, global_name)
-        wrap_in_place(edits, getattr(module, manager).__wrapped__, _as_block)
+        wrap_in_place(edits, getattr(module, manager).__wrapped__, as_block)
 
 
 _CHECKPOINT, _LAZY, _TRACEBACK = "torch.utils.checkpoint", "torch.fx._lazy_graph_module", "torch.fx.traceback"
@@ -66,7 +60,7 @@ def _annotations(edits: Edits, traceback: ModuleType) -> None:
     def with_own_meta(original: Callable[..., Iterator[None]], /, **arguments: Any) -> Iterator[None]:
         # The dict and its annotations are changed in place, so the block needs copies.
         own = {key: value.copy() if key == "custom" else value for key, value in meta.get().copy().items()}
-        return scope.yield_as_block(original(**arguments), {meta: own})
+        return yield_as_block(original(**arguments), {meta: own})
 
     for manager in (traceback.annotate, traceback.preserve_node_meta):
         wrap_in_place(edits, manager.__wrapped__, with_own_meta)
@@ -78,7 +72,7 @@ def _dynamo_switch(name: str, global_name: str, manager: str, **releases: str) -
     )
     def apply(edits: Edits, utils: ModuleType, decorators: ModuleType) -> None:
         settings = make_scoped(edits, utils, global_name)
-        scope.run_as_block(edits, getattr(decorators, manager), *settings)
+        run_as_block(edits, getattr(decorators, manager), *settings)
 
 
 _dynamo_switch("graph_breaks", "_error_on_graph_break", "ErrorOnGraphBreakDecoratorContextManager")

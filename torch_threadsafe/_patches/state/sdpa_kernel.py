@@ -3,9 +3,9 @@
 Other threads' attention is restricted too, and fails with "No available kernel". Overlapping blocks restore
 each other's choice, so that flash attention, say, stays disabled for good. Here the choice is a scoped value.
 
-torch reads its C++ flags inside the operator. They normally hold the newest block's choice. From the first
-time that a block has company, the operator sets them to its caller's, and calls that need different choices
-take turns.
+torch reads its C++ flags inside the operator. They normally hold the newest block's choice. Once a block
+begins in a process that has had a second thread, the operator sets them to its caller's, and calls that need
+different choices take turns.
 """
 
 import copy
@@ -16,12 +16,13 @@ from typing import Any
 
 import torch
 
+from ..._core import context
+from ..._core.context import Block
+from ..._core.slot import Slot
+from ..._core.turns import Turns
+from ..._editing.edits import Edits
+from ..._editing.rewrite import redirect, wrap_in_place
 from ..._patch import Patch
-from ..._primitives import scope
-from ..._primitives.edits import Edits
-from ..._primitives.rewrite import redirect, wrap_in_place
-from ..._primitives.threads import other_threads
-from ..._primitives.turns import Turns
 from ..groundwork import SCOPES
 
 patch = Patch("sdpa_kernel", "an sdpa_kernel() block chooses the backends for its own work", uses=SCOPES)
@@ -41,17 +42,18 @@ class _Flags:
             setattr(self, getter, functools.partial(self._get, getter))
             setattr(self, setter, functools.partial(self._set, getter))
         # Its `shared` is None for as long as the real flags are the process's own choice.
-        self.choice: scope.Scoped[_Choice | None] = scope.Scoped(None, self._rest)
-        self.turns = Turns(self._write, self._rest)
+        self.choice: Slot[_Choice | None] = Slot(None, self._rest)
+        self.turns = Turns()
+        self._written: _Choice | None = None  # protected by the lock on blocks, as the real flags are
 
     def own_choice(self, choosing: Iterator[Any]) -> Iterator[Any]:
         """Run the generator of `sdpa_kernel` as a block."""
-        with scope.lock, self.turns.lock:
-            if other_threads() or not set(self.choice.blocks) <= set(scope.in_force()):
+        with context.lock:
+            if context.threaded:
                 _intercept_attention()
             if self.choice.shared is None:
                 self.choice.shared = {getter: getattr(torch._C, getter)() for getter in self._setters}
-            block, before = scope.Block({self.choice: self.choice.get()}), self._get(_ORDER)
+            block, before = Block({self.choice: self.choice.get()}), self._get(_ORDER)
         try:
             yield from choosing
         finally:
@@ -61,30 +63,46 @@ class _Flags:
                 self._set(_ORDER, order)
 
     def _get(self, getter: str) -> Any:
-        with self.turns.lock:
+        with context.lock:
             choice = self.choice.get()
             return copy.copy(choice[getter]) if choice else getattr(torch._C, getter)()
 
     def _set(self, getter: str, value: Any) -> None:
-        with scope.lock, self.turns.lock:
+        with context.lock:
             choice = self.choice.get()
             if choice and isinstance(value, type(choice[getter])):
                 self.choice.set_in(self.choice.holder(), choice | {getter: value})
             else:  # torch's setter raises its own error for a bad value
                 getattr(torch._C, self._setters[getter])(value)
 
-    def _write(self, choice: Any) -> None:
-        for getter, value in (choice or self.choice.shared or {}).items():
-            getattr(torch._C, self._setters[getter])(value)
+    def call(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        choice = self.choice.get()
+        try:
+            return self.turns.run(choice, self._call_with, choice, operator, args, kwargs)
+        finally:
+            if self._written is not None:
+                self._rest()
+
+    def _call_with(self, choice: _Choice | None, operator: Any, args: Any, kwargs: Any) -> Any:
+        if self.choice.shared is not None:
+            self._write(choice)
+        return operator(*args, **kwargs)
+
+    def _write(self, choice: _Choice | None) -> None:
+        with context.lock:
+            if (choice := choice or self.choice.shared) is not None and choice is not self._written:
+                for getter, value in choice.items():
+                    getattr(torch._C, self._setters[getter])(value)
+                self._written = choice
 
     def _rest(self) -> None:
         """Between calls the flags are what stock torch would have, for code that reads them directly."""
-        with self.turns.lock:
-            if not self.turns.inside:
-                blocks = self.choice.blocks.copy()
-                self._write(blocks[-1].values.get(self.choice) if blocks else None)
-                if not blocks:
-                    self.choice.shared = None
+        with context.lock:
+            if self.turns.is_idle():
+                newest = next(reversed(self.choice.blocks), None)
+                self._write(newest.values.get(self.choice) if newest else None)
+                if newest is None:
+                    self.choice.shared = self._written = None
 
 
 _installed: list[_Flags] = []
@@ -102,12 +120,7 @@ def _intercept_attention() -> None:
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if not _installed:
                 return call(keys, *args, **kwargs)
-            turns, choice = _installed[0].turns, _installed[0].choice
-            ticket = turns.enter(choice.get())
-            try:
-                return call(keys, *args, **kwargs)
-            finally:
-                turns.leave(ticket)
+            return _installed[0].call(call, keys, *args, **kwargs)
 
         return kernel
 
@@ -157,13 +170,13 @@ def _backends(edits: Edits, attention: ModuleType, cuda: ModuleType) -> None:
     edits.on_undo(_installed.clear)
 
 
-class _ScopedVariable(scope.Scoped[Any]):
+class _ScopedVariable(Slot[Any]):
     """Has the methods of a context variable. The real one cannot be reset on another thread."""
 
-    def set(self, value: Any) -> scope.Block:  # type: ignore[override]
-        return scope.Block({self: value})
+    def set(self, value: Any) -> Block:  # type: ignore[override]
+        return Block({self: value})
 
-    def reset(self, block: scope.Block) -> None:
+    def reset(self, block: Block) -> None:
         block.end()
 
 

@@ -6,23 +6,23 @@ stance is a scoped value: a block or a decorator covers its own work, and a plai
 """
 
 import copy
-import dis
 import functools
-import sys
-import threading
+import weakref
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
+from ..._core import context
+from ..._core.context import Block, here
+from ..._core.locks import new_lock
+from ..._core.slot import Slot, run_as_block
+from ..._editing.edits import Edits
+from ..._editing.rewrite import Attribute, redirect, wrap_in_place
 from ..._patch import NotNeeded, Patch
-from ..._primitives import scope
-from ..._primitives.edits import Edits
-from ..._primitives.forks import ForkSafeLock
-from ..._primitives.per_thread import this_thread
-from ..._primitives.rewrite import Attribute, redirect
-from ..._primitives.threads import is_process_wide, other_threads
 from ..dynamo import cache_miss
+from ..dynamo.contexts import another_thread_is_in_a_compiled_call
 from ..groundwork import SCOPES
+from ..groundwork.dynamo_support import is_process_wide
 
 patch = Patch("stance", "a set_stance() block covers its own work, a plain call the process", uses=SCOPES)
 
@@ -31,7 +31,7 @@ class _Stances:
     """Stands in for the global stance while any block is open. At other times warm calls pay nothing."""
 
     def __init__(self, eval_frame: Any) -> None:
-        self.scoped: scope.Scoped[Any] = scope.Scoped(eval_frame._stance, self._publish)
+        self.scoped: Slot[Any] = Slot(eval_frame._stance, self._publish)
         self.before_unsafe: Callable[[], None] = lambda: None
         self.eval_frame = eval_frame
 
@@ -51,31 +51,54 @@ class _Stances:
     def _publish(self) -> None:
         self.eval_frame._stance = self if self.scoped.blocks else self.scoped.shared
 
+    def publish(self, manager: Any) -> None:
+        """Make the plain call that constructing `manager` is."""
+        stance = manager.stance
+        stance = _Unconfirmed(manager) if stance.skip_guard_eval_unsafe else copy.copy(stance)
+        _published[manager] = self.scoped.holder(), stance
+        self.current = stance
+
     def withdraw(self, manager: Any) -> None:
-        """Take back the plain call that constructing `manager` was, now that it turns out to be a block."""
-        if (made_in := getattr(manager, "_made_in", None)) is _NOWHERE:
+        """Take that call back, now that it turns out to be a block."""
+        if (published := _published.get(manager)) is None:
             return
-        with scope.lock:
+        with context.lock:
             # Other threads may have constructed theirs meanwhile, and noted this one as the one before.
             before = manager.prev
             while hasattr(before, "_withdrawn_for"):
                 before = before._withdrawn_for
-            withdrawn, manager.stance = manager.stance, copy.copy(manager.stance)
-            withdrawn._withdrawn_for = before
-            self.scoped.set_in(made_in, before)
+            published[1]._withdrawn_for = before
+            self.scoped.set_in(published[0], before)
 
     def restore(self) -> None:
         self.scoped.on_change = lambda: None
         self.eval_frame._stance = self.scoped.shared
 
 
-_NOWHERE: Any = ...  # unlike a new object, it stays itself when a set_stance is copied
+class _Unconfirmed:
+    """A stance that skips guards, and may be about to turn out a block.
+
+    That would give other threads wrong values. So their guards are checked until it is plainly none: until
+    its result has been dropped, or its thread has handed over.
+    """
+
+    def __init__(self, manager: Any) -> None:
+        self.stance, self.backend = manager.stance.stance, manager.stance.backend
+        self._manager, self._context, self._made_at = weakref.ref(manager), here(), context.tick()
+
+    @property
+    def skip_guard_eval_unsafe(self) -> bool:
+        return self._manager() is None or self._context is here() or self._context.sent_at > self._made_at
+
+
 _installed: list[_Stances] = []
+_published: weakref.WeakKeyDictionary[Any, tuple[Block | None, Any]] = weakref.WeakKeyDictionary()
 
 
 @patch.step(
     "torch._dynamo.eval_frame: _stance _set_stance DynamoStance.skip_guard_eval_unsafe",
     "torch._dynamo.decorators: set_stance.__enter__ set_stance.__exit__ set_stance.__call__",
+    "torch._dynamo.decorators: set_stance.clone",
 )
 def _blocks(edits: Edits, eval_frame: ModuleType, decorators: ModuleType) -> None:
     """`set_stance` takes effect as it is constructed. So it is a plain call, until it is entered."""
@@ -85,12 +108,14 @@ def _blocks(edits: Edits, eval_frame: ModuleType, decorators: ModuleType) -> Non
     redirect(edits, eval_frame._set_stance, {"_stance": Attribute(stances, "current")})
 
     def construct(wrapped: Any, self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if _result_goes_to_with(sys._getframe(1)):  # then other threads need not see it even for an instant
-            self._made_in = _NOWHERE
+        with context.lock:
             _without_effect(wrapped, args, kwargs)
-        else:
-            self._made_in = stances.scoped.holder()
-            wrapped(*args, **kwargs)
+            if here().recording is None:
+                stances.publish(self)
+
+    def clone(original: Callable[..., Any], /, self: Any) -> Any:
+        """Each call of a decorated function enters one of these."""
+        return _without_effect(original, (self,), {})
 
     def enter(wrapped: Any, self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stances.withdraw(self)
@@ -100,25 +125,15 @@ def _blocks(edits: Edits, eval_frame: ModuleType, decorators: ModuleType) -> Non
         stances.withdraw(self)
         return _without_effect(wrapped, args, kwargs)
 
-    scope.run_as_block(edits, cls)
+    run_as_block(edits, cls)
     for name, wrapper in (("__init__", construct), ("__enter__", enter), ("__call__", decorate)):
         edits.wrap(cls, name, wrapper)
+    wrap_in_place(edits, cls.clone, clone)
 
 
 def _without_effect(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with scope.Block() as block:
+    with Block() as block:
         return block.record(functools.partial(function, *args, **kwargs))
-
-
-def _result_goes_to_with(frame: FrameType | None) -> bool:
-    """Whether the very next thing that happens to the result of `frame`'s call is that it is entered."""
-    while frame is not None:
-        code = frame.f_code.co_code[frame.f_lasti + 2 : frame.f_lasti + 24 : 2]
-        following = [dis.opname[op] for op in code if dis.opname[op] != "CACHE"]
-        if following[:1] != ["RETURN_VALUE"]:
-            return following[:1] == ["BEFORE_WITH"] or following[:2] == ["COPY", "LOAD_SPECIAL"]
-        frame = frame.f_back
-    return False
 
 
 @patch.step(
@@ -135,12 +150,12 @@ def _skipped_guards(edits: Edits, eval_frame: Any) -> None:
     set_flag, wanted = eval_frame.set_skip_guard_eval_unsafe, eval_frame._is_skip_guard_eval_unsafe_stance
     if not is_process_wide(set_flag, True, False):
         raise NotNeeded("this torch keeps the flag per thread")
-    stances, lock, raised, callers = _installed[0], ForkSafeLock(), False, set[int]()
+    stances, lock, raised, callers = _installed[0], new_lock(), False, set[int]()
 
     def on_call() -> bool:
         nonlocal raised
         skip: bool = wanted()
-        caller = this_thread().ident
+        caller = here().ident
         with lock:  # a leaf
             if len(callers) < 2:
                 callers.add(caller)
@@ -152,7 +167,7 @@ def _skipped_guards(edits: Edits, eval_frame: Any) -> None:
 
     def take_over() -> None:
         if eval_frame._is_skip_guard_eval_unsafe_stance is wanted:
-            callers.update(other_threads(), [threading.get_ident()])  # any may be inside a call already
+            callers.update([here().ident, *[0] * another_thread_is_in_a_compiled_call()])
             eval_frame._is_skip_guard_eval_unsafe_stance = on_call
             eval_frame.set_skip_guard_eval_unsafe = bool
 

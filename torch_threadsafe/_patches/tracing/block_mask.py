@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
+from ..._core.compile_lock import compile_lock
+from ..._core.locks import new_lock
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.forks import ForkSafeLock
-from ..._primitives.lock import compile_lock
-from ..._primitives.rewrite import wrap_in_place
 from ..groundwork import LOCK
 
 patch = Patch("block_mask", "eager create_block_mask calls exclude one another", uses=LOCK)
 
-_lock = ForkSafeLock()
+_lock = new_lock()
 
 
 @patch.step("torch.nn.attention.flex_attention: create_block_mask")

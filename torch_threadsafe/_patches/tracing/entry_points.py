@@ -11,10 +11,10 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
+from ..._core.compile_lock import compile_lock
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.lock import compile_lock
-from ..._primitives.rewrite import wrap_in_place
 from ..groundwork import LOCK
 
 patch = Patch("tracing", "FX traces, exports and direct compiles take the compile lock", uses=LOCK)
@@ -55,7 +55,8 @@ for _name, _target in ENTRY_POINTS.items():
 def _aot_autograd(edits: Edits, aot_autograd: ModuleType) -> None:
     # Every AOTAutograd compile begins here, and lasts as long as the stack that it passes.
     def until_stack_closes(original: Callable[..., Any], /, stack: ExitStack, **arguments: Any) -> Any:
-        stack.enter_context(compile_lock)
+        compile_lock.__enter__()
+        stack.callback(compile_lock.release)
         return original(stack, **arguments)
 
     expect_parameters(aot_autograd.create_aot_state, "stack")

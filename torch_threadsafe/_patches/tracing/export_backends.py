@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
+from ..._core import context
+from ..._core.compile_lock import compile_lock
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.lock import compile_lock
-from ..._primitives.rewrite import wrap_in_place
-from ..._primitives.threads import other_threads
 from ..groundwork import LOCK
 
 patch = Patch("export_backends", "other threads keep cuDNN and oneDNN during an export", uses=LOCK)
@@ -70,7 +70,7 @@ def _per_operator(
     def ignore_backends(original: Callable[[], Iterator[None]], /) -> Iterator[None]:
         if compile_lock.held() and switch_off:  # a nested block
             yield
-        elif not other_threads():
+        elif not context.threaded:
             yield from original()
         else:
             with compile_lock:

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from ..._core import context
+from ..._core.compile_lock import compile_lock
+from ..._editing.edits import Edits, expect_parameters
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits, expect_parameters
-from ..._primitives.lock import compile_lock
-from ..._primitives.rewrite import wrap_in_place
-from ..._primitives.threads import other_threads
 from ..groundwork import LOCK
 
 patch = Patch(
@@ -34,7 +34,7 @@ def _real_tensors(edits: Edits, trace: ModuleType) -> None:
 
 
 def _export(original: Callable[..., Any], /, mod: torch.nn.Module, **arguments: Any) -> Any:
-    if not other_threads():
+    if not context.threaded:
         return original(mod, **arguments)
     exporter, is_fake = get_ident(), torch._subclasses.fake_tensor.is_fake
 

@@ -10,9 +10,9 @@ predicates, which use the global directly, are redirected to that property.
 
 from types import ModuleType
 
+from ..._core.attributes import make_per_thread
+from ..._editing.edits import Edits
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.module_globals import make_per_thread
 from ..groundwork import MODULE_GLOBALS, PER_THREAD
 
 patch = Patch(

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ..._core.attributes import make_per_thread, own_getattr, own_restore, own_setattr
+from ..._core.slot import PerThread
+from ..._editing.edits import Edits
+from ..._editing.rewrite import redirect, wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.module_globals import make_per_thread
-from ..._primitives.per_thread import PerThread
-from ..._primitives.rewrite import redirect, wrap_in_place
-from ..._primitives.swap import own_getattr, own_restore, own_setattr
 from ..groundwork import MODULE_GLOBALS, SCOPES
 
 patch = Patch(

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ..._core.locks import lock_of
+from ..._editing.edits import Edits
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.forks import lock_of
-from ..._primitives.rewrite import wrap_in_place
 from ..groundwork import OUR_FRAMES
 
 patch = Patch("graph_code", "one thread at a time generates the code of an FX graph", uses=OUR_FRAMES)

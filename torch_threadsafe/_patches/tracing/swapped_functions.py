@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
+from ..._core.attributes import own, swapped
+from ..._editing.edits import Edits
+from ..._editing.rewrite import redirect
 from ..._patch import Patch
-from ..._primitives.edits import Edits
-from ..._primitives.rewrite import redirect
-from ..._primitives.swap import own, swapped
 from ..groundwork import SCOPES, WITH_DYNAMO
 
 patch = Patch(

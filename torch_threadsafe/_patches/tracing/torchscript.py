@@ -10,11 +10,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ..._core.compile_lock import compile_lock
+from ..._core.context import Block
+from ..._core.slot import Slot
+from ..._editing.edits import Edits
+from ..._editing.rewrite import wrap_in_place
 from ..._patch import Patch
-from ..._primitives import scope
-from ..._primitives.edits import Edits
-from ..._primitives.lock import compile_lock
-from ..._primitives.rewrite import wrap_in_place
 from ..groundwork import LOCK
 
 patch = Patch("torchscript", "TorchScript and ONNX export take the compile lock", uses=LOCK)
@@ -44,10 +45,10 @@ def _trace(edits: Edits, trace: ModuleType) -> None:
 
 @patch.step("torch.onnx: export is_in_onnx_export")
 def _onnx(edits: Edits, onnx: ModuleType) -> None:
-    exporting = scope.Scoped(False)
+    exporting = Slot(False)
 
     def export(original: Callable[..., Any], /, **arguments: Any) -> Any:
-        with compile_lock, scope.Block({exporting: True}):
+        with compile_lock, Block({exporting: True}):
             return original(**arguments)
 
     def is_in_export(original: Callable[[], bool], /) -> bool:

@@ -13,6 +13,7 @@ frame that is still running the new code needs them.
 """
 
 import functools
+import re
 import sys
 import warnings
 import weakref
@@ -37,6 +38,17 @@ class Attribute(NamedTuple):
     """For a function that only reads: while this is empty, it reads the original name, which is faster."""
 
 
+class Through(NamedTuple):
+    """A target for `redirect` that is read as `function(original, *arguments)`.
+
+    Where the original is about to be called, this puts code before the call without a frame under it.
+    """
+
+    function: Callable[..., Any]
+    arguments: str = ""
+    """Names of the function's own, separated by commas."""
+
+
 # For each redirected function: its own code, and the expression that now stands for each name.
 _redirected: weakref.WeakKeyDictionary[FunctionType, tuple[CodeType, dict[str, str]]]
 _redirected = weakref.WeakKeyDictionary()
@@ -46,7 +58,8 @@ _bodies: weakref.WeakKeyDictionary[FunctionType, FunctionType] = weakref.WeakKey
 _forwarders: weakref.WeakSet[CodeType] = weakref.WeakSet()
 _PLAIN = frozenset([str, int, bool, tuple, type(None), ModuleType])
 _DECORATORS = (staticmethod, classmethod, wrapt.BaseObjectProxy)
-_OUR_MODULES = ("torch_threadsafe._patches.", "torch_threadsafe._primitives.")
+_NOT_IN_NAMES = r"\W+"
+_OUR_MODULES = "torch_threadsafe._"
 
 
 def redirect(edits: Edits, function: Any, targets: Mapping[str, object]) -> None:
@@ -56,6 +69,9 @@ def redirect(edits: Edits, function: Any, targets: Mapping[str, object]) -> None
     code, expressions = before[0], dict(before[1])
     for name, target in targets.items():
         label = f"{function.__name__}_{name.replace('.', '_')}"
+        if isinstance(target, Through):
+            expressions[name] = f"{_bind(function, label, target.function)}({name}, {target.arguments})"
+            continue
         if not isinstance(target, Attribute):
             expressions[name] = _bind(function, label, target)
             continue
@@ -85,7 +101,7 @@ def wrap_in_place(edits: Edits, function: Any, wrapper: Callable[..., Any], *, r
     )
     original.__kwdefaults__ = function.__kwdefaults__
 
-    label = f"{function.__name__}_{code.co_firstlineno}_{wrapper.__name__}"
+    label = f"{function.__name__}_{code.co_firstlineno}_{re.sub(_NOT_IN_NAMES, '_', wrapper.__qualname__)}"
     names = _bind(function, f"{label}_wrapper", wrapper), _bind(function, f"{label}_original", original)
     _set_code(edits, function, forwarder(code, *names))
     _bodies[function] = original

@@ -1,0 +1,167 @@
+"""The compile lock: the one lock for everything that traces or compiles.
+
+It is Dynamo's own RLock underneath. A second lock for tracing would deadlock with that one, since traces
+compile (`torch.cond`) and compiles trace.
+
+Its holder may wait for a thread that needs it: for work that it has handed over, for a module that compiles
+as it is imported, or for a turn. During such a wait it lends the lock to those threads alone, one at a time,
+and it takes the lock back before it goes on.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+from .._stacks import format_stack
+from .context import here, tick
+from .locks import after_fork, free_if_lost, new_lock
+
+_T = TypeVar("_T")
+
+log = logging.getLogger("torch_threadsafe")
+
+PATIENCE_VARIABLE = "TORCH_THREADSAFE_LOG_WAIT_SECONDS"
+_DEFAULT_PATIENCE = 30.0
+_LOOK_SECONDS = 0.5  # how often a waiting thread looks at the clock
+_RETRY_SECONDS = 0.01  # how soon it asks again for a lock that is lent to others
+
+
+class _Turn(NamedTuple):
+    thread: int
+    began: int
+
+
+class _Loan(NamedTuple):
+    turn: _Turn
+    admits: Callable[[], bool]
+    """Whether the calling thread may borrow."""
+
+
+class CompileLock:
+    """Take it with `with`. Its `__exit__` is the RLock's own, so that no interrupt can skip it."""
+
+    __exit__: Any
+    release: Callable[[], None]
+    held: Callable[[], bool]
+    """Whether the calling thread holds it."""
+
+    def __init__(self) -> None:
+        self._use(new_lock())
+        self.waits, self.seconds_waited = 0, 0.0
+        self._turn, self._reported = _Turn(0, 0), _Turn(0, 0)
+        self._loans: list[_Loan] = []
+
+    def _use(self, inner: Any) -> None:
+        self.inner, self.release, self.held, self._is_owned = inner, inner.release, *[inner._is_owned] * 2
+        CompileLock.__exit__ = inner.__exit__
+
+    def share_with(self, convert_frame: ModuleType) -> None:
+        """Use the same RLock as Dynamo. If that is just loading, nobody can have held its own yet."""
+        if getattr(convert_frame.__spec__, "_initializing", False):
+            vars(convert_frame)["compile_lock"] = self.inner
+        else:
+            self._use(convert_frame.compile_lock)
+
+    def __enter__(self) -> None:
+        nested = self.held()
+        try:
+            if nested:
+                self.inner.acquire()
+                return
+            if not self._take(0):
+                self._wait()
+            context = here()
+            self._turn = turn = _Turn(threading.get_ident(), tick())
+            context.known[self] = turn.began  # Hand-overs tell the work that this turn sends out.
+        except BaseException:  # An interrupt arrives after a call has had its effect.
+            if self.held():
+                self.release()
+            raise
+
+    def _take(self, timeout: float) -> bool:
+        if not self.inner.acquire(timeout=timeout):
+            return False
+        if all(loan.admits() for loan in self._loans[-1:]):
+            return True
+        self.release()
+        time.sleep(min(timeout, _RETRY_SECONDS))
+        return False
+
+    def _wait(self) -> None:
+        start, patience = time.monotonic(), _patience()
+        while not self._take(min(_LOOK_SECONDS, max(patience, _RETRY_SECONDS))):
+            if (waited := time.monotonic() - start) >= patience and self._reported is not self._turn:
+                self._reported = self._turn
+                _report(self._turn.thread, waited)
+        self.waits, self.seconds_waited = self.waits + 1, self.seconds_waited + time.monotonic() - start
+
+    def lend(self, wait: Callable[[], _T], to: Callable[[], bool]) -> _T:
+        """Call `wait`. If the caller holds the lock, the threads on which `to()` is true may have it."""
+        if not self.held():
+            return wait()
+        loan, depth = _Loan(self._turn, to), None
+        try:
+            self._loans.append(loan)
+            depth = self.inner._release_save()
+            return wait()
+        finally:
+            try:
+                if depth is not None:
+                    self.inner._acquire_restore(depth)
+                while self._loans[-1] is not loan:  # A borrower is waiting too, and has lent it on.
+                    self._step_aside()
+                self._turn = loan.turn
+            finally:
+                self._loans.remove(loan)
+
+    def _step_aside(self) -> None:
+        depth = self.inner._release_save()
+        try:
+            time.sleep(_RETRY_SECONDS)
+        finally:
+            self.inner._acquire_restore(depth)
+
+    def lending_to_own_work(self, wait: Callable[..., _T]) -> Callable[..., _T]:
+        """`wait`, made to lend the lock to the work that the caller has handed over since it took it."""
+        if not self.held() or here().sent_at < (began := self._turn.began):
+            return wait
+        return lambda *args, **kwargs: self.lend(
+            lambda: wait(*args, **kwargs), to=lambda: here().known.get(self, 0) >= began
+        )
+
+    def _forget_lost_threads(self) -> None:
+        free_if_lost(self.inner)
+        self._loans = [loan for loan in self._loans if loan.turn.thread == threading.get_ident()]
+
+
+def _patience() -> float:
+    text = os.environ.get(PATIENCE_VARIABLE)
+    try:
+        return float(text) if text else _DEFAULT_PATIENCE
+    except ValueError:
+        log.warning("%s must be a number of seconds, not %r", PATIENCE_VARIABLE, text)
+        return _DEFAULT_PATIENCE
+
+
+def _report(holder: int, waited: float) -> None:
+    log.warning(
+        "Thread %r has waited %.0f s for the compile lock. It is held by thread %r, which is at:\n%s",
+        threading.current_thread().name,
+        waited,
+        next((thread.name for thread in threading.enumerate() if thread.ident == holder), holder),
+        format_stack(holder),
+    )
+
+
+compile_lock = CompileLock()
+after_fork(compile_lock._forget_lost_threads)
+
+
+def under_compile_lock(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A wrapper for `Edits.wrap`."""
+    with compile_lock:
+        return wrapped(*args, **kwargs)

@@ -1,0 +1,127 @@
+"""A value for the whole process, which threads save, assign and put back by hand.
+
+On stock torch, two threads that do so at once restore each other's value, which then stays for good. Here
+an assignment still reaches everybody at once. But a thread that puts back the value it had read withdraws
+only its own assignment. If the threads have taken turns since, it simply assigns, as on stock.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from .context import Context, History, here
+from .locks import new_lock
+
+_UNREAD = object()
+
+
+class _Assignment(NamedTuple):
+    made_at: int
+    before: tuple[Any, ...]
+    """The values whose return takes it back."""
+    since: int
+    """When its block began."""
+
+
+class _Thread:
+    """What one thread has done with the setting."""
+
+    def __init__(self) -> None:
+        self.assignments: list[_Assignment] = []  # those that it has not taken back
+        self.read: Any = _UNREAD  # since its last assignment
+        self._doubt: tuple[Any, list[_Assignment]] = _UNREAD, []
+
+    def taken_back_by(self, value: Any) -> list[_Assignment]:
+        for place in reversed(range(len(self.assignments))):
+            if any(value is before for before in self.assignments[place].before):
+                return self.assignments[place:]
+        return []
+
+    def note(self, value: Any, displaced: Any, now: int, taken_back: list[_Assignment]) -> None:
+        """An inner block can assign the value that an outer one will put back, and look like its end.
+
+        That shows when it puts its own value back. The outer block is then open again.
+        """
+        (read, doubted), before = self._doubt, (displaced if self.read is _UNREAD else self.read,)
+        if taken_back:
+            del self.assignments[-len(taken_back) :]
+        elif value is read and doubted:
+            *outer, last = doubted
+            self.assignments += [*outer, _Assignment(now, (*before, last.before[-1]), last.since)]
+        else:
+            self.assignments.append(_Assignment(now, before, now))
+        self._doubt, self.read = (self.read, taken_back), _UNREAD
+
+
+class Setting:
+    """Values are told apart by identity.
+
+    Args:
+        read, write: Access to the real value.
+        changing: Entered round a write that changes it.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[], Any],
+        write: Callable[[Any], object],
+        changing: AbstractContextManager[Any] | None = None,
+    ) -> None:
+        self._read, self._write, self._changing = read, write, changing or nullcontext()
+        self._lock, self._history = new_lock(), History()
+        self._values: dict[int, Any] = {}  # Those not taken back, by their time. The last is in force.
+
+    def get(self) -> Any:
+        """Read the value for a caller that may put it back later."""
+        self._thread(here()).read = value = self._read()
+        return value
+
+    def assign(self, value: Any) -> None:
+        if not self._assign(value, may_change=False):
+            with self._changing:
+                self._assign(value, may_change=True)
+
+    def _assign(self, value: Any, may_change: bool) -> bool:
+        context = here()
+        with self._lock:
+            current, history = self._read(), self._history
+            if not self._values or _newest(self._values) is not current:  # It was set in some other way.
+                self._values = {history.last: current}
+            thread = self._thread(context)
+            values, taken_back = self._values.copy(), thread.taken_back_by(value)
+            in_turn = context.known.get(history, 0) == history.last
+            if not taken_back:
+                outcome = value
+            elif in_turn and history.overlapped_at < taken_back[0].since:
+                values = {time: each for time, each in values.items() if time < taken_back[0].made_at}
+                outcome = value
+            else:
+                for assignment in taken_back:
+                    values.pop(assignment.made_at, None)
+                outcome = _newest(values) if values else value
+            if outcome is not current:
+                if not may_change:
+                    return False
+                self._write(outcome)
+            now = history.note(context)
+            if not (taken_back and values and _newest(values) is outcome):
+                values[now] = outcome
+            thread.note(value, current, now, taken_back)
+            self._values = values
+            return True
+
+    def _thread(self, context: Context) -> _Thread:
+        if (thread := context.own.get(self)) is None:
+            thread = context.own[self] = _Thread()
+            context.on_exit.append(lambda: self._make_lasting(thread.assignments))
+        return thread  # type: ignore[no-any-return]
+
+    def _make_lasting(self, own: list[_Assignment]) -> None:
+        """What a thread leaves in force as it ends stays, so the values under it can be forgotten."""
+        with self._lock:
+            if own and own[-1].made_at in self._values:
+                self._values = {time: each for time, each in self._values.items() if time >= own[-1].made_at}
+
+
+def _newest(values: dict[int, Any]) -> Any:
+    return next(reversed(values.values()))
