@@ -16,7 +16,7 @@ from ._scoped import scoped
 from ._stats import Stats, stats
 from ._status import PatchStatus, State, StepStatus
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "PatchError",

@@ -1,6 +1,6 @@
 """What install() costs, beside stock torch and beside one lock round every call. Needs no GPU.
 
-Arguments choose the parts: warm, serving, cold, scaling, install. Default: all.
+Arguments choose the parts: cold, serving, scaling, install. Default: all. `calls.py` times warm calls.
 """
 
 import gc
@@ -13,7 +13,9 @@ import threading
 import time
 
 import torch
-from timing import compare, installed, on_threads, report, seconds_per_call
+from timing import compare, in_a_process, medians, on_threads, report
+
+import torch_threadsafe
 
 
 def locked(function, lock):
@@ -35,34 +37,12 @@ def tiny(**options):
     return torch.compile(function, **options)
 
 
-def warm_calls(x):
-    model = mlp(2).requires_grad_(False)
-    compiled_model = torch.compile(model)
-    for title, make in {
-        "compiled function": tiny,
-        "  dynamic=False": lambda: tiny(dynamic=False),
-        "  fullgraph=True": lambda: tiny(fullgraph=True),
-        "compiled module": lambda: compiled_model,
-        "eager module": lambda: model,
-    }.items():
-        stock = make()
-        stock(x)
-        with installed():
-            patched = make()
-            patched(x)
-        variants = {
-            "stock": (False, stock),
-            "installed": (True, patched),
-            "one lock": (False, locked(stock, threading.RLock())),
-        }
-        report(title, compare(lambda f: seconds_per_call(lambda: f(x), 200), variants, 41), "us", 1e6)
-
-
 def compile_something(x):
     torch.compile(lambda x, model=mlp(24): model(x), backend="aot_eager")(x)  # noqa: B008
 
 
 def serving_during_compile(x):
+    compile_something(x)  # first on the main thread, which stock torch 2.11 needs
     served = torch.compile(lambda x: x.cos() * 2)
 
     def calls_per_second(wrap):
@@ -97,8 +77,14 @@ def serving_during_compile(x):
 def cold_start(x):
     model = mlp(12)
 
-    def seconds(arguments):
-        wrap, threads = arguments
+    def prepare(install):
+        if install:
+            torch_threadsafe.install()
+        compile_something(x)
+        return seconds
+
+    def seconds(threads, with_lock=False):
+        wrap = (lambda f: locked(f, threading.RLock())) if with_lock else lambda f: f
         torch._dynamo.reset_code_caches()
         compiled, start = wrap(torch.compile(lambda x: model(x), backend="aot_eager")), time.perf_counter()
 
@@ -111,14 +97,16 @@ def cold_start(x):
         on_threads(call, threads)
         return time.perf_counter() - start
 
+    stock, patched = in_a_process(prepare, False), in_a_process(prepare, True)
     variants = {
-        "stock, 1 thread": (False, (lambda f: f, 1)),
-        "installed, 1": (True, (lambda f: f, 1)),
-        "installed, 12": (True, (lambda f: f, 12)),
-        "stock, 12": (False, (lambda f: f, 12)),
-        "one lock, 12": (False, (lambda f: locked(f, threading.RLock()), 12)),
+        "stock, 1 thread": lambda: stock(1),
+        "installed, 1": lambda: patched(1),
+        "installed, 12": lambda: patched(12),
+        "stock, 12": lambda: stock(12),
+        "one lock, 12": lambda: stock(12, True),
     }
-    report("cold start", compare(seconds, variants, 15), "s")
+    rounds = [{name: measure() for name, measure in variants.items()} for _ in range(11)]
+    report("cold start", medians({name: [each[name] for each in rounds] for name in variants}), "s")
 
 
 def scaling(x):
@@ -151,16 +139,15 @@ def install_time(x):
     """Each run is a new interpreter. The best of them leaves out what other processes cost."""
     for first in ("torch", "torch._dynamo"):
         program = (
-            f"import time; before = time.perf_counter(); import {first}; start = time.perf_counter(); "
-            "import torch_threadsafe; torch_threadsafe.install(); "
-            "print(time.perf_counter() - start, start - before)"
+            f"from time import perf_counter as now; import {first}; start = now(); import torch_threadsafe; "
+            "imported = now(); torch_threadsafe.install(); print(now() - imported, imported - start)"
         )
         runs = [
             subprocess.check_output([sys.executable, "-c", program], timeout=120).split() for _ in range(9)
         ]
-        ours, torchs = ([float(run[column]) * 1e3 for run in runs] for column in (0, 1))
+        ours, importing = ([float(run[column]) * 1e3 for run in runs] for column in (0, 1))
         figures = f"best {min(ours):.0f} ms, median {statistics.median(ours):.0f} ms"
-        print(f"import and install(), after {first} ({min(torchs):.0f} ms): {figures}")
+        print(f"install() after {first}: {figures}; its import {min(importing):.0f} ms")
 
 
 if __name__ == "__main__":
@@ -168,12 +155,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch._logging.set_logs(dynamo=logging.ERROR)  # stock torch reports hitting its recompile limit
     batch = torch.ones(4, 8)
-    with installed():  # first on the main thread, which stock torch 2.11 needs
-        compile_something(batch)
     parts = {
-        "warm": warm_calls,
-        "serving": serving_during_compile,
         "cold": cold_start,
+        "serving": serving_during_compile,
         "scaling": scaling,
         "install": install_time,
     }

@@ -1,5 +1,6 @@
 """Timing that stands up to a noisy machine: the variants alternate, and each pair gives one ratio."""
 
+import multiprocessing
 import statistics
 import threading
 import time
@@ -63,3 +64,26 @@ def on_threads(function, count):
     barrier = threading.Barrier(count)
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(lambda i: (barrier.wait(60), function(i))[1], range(count), timeout=600))
+
+
+def in_a_process(prepare, *arguments):
+    """Fork, and return a function that calls `prepare(*arguments)`'s result there.
+
+    Some of what install() does lasts for the process, and taking it off again makes Python relearn its code.
+    """
+
+    def serve():
+        measure = prepare(*arguments)
+        while True:
+            theirs.send(measure(*theirs.recv()))
+
+    def call(*arguments):
+        ours.send(arguments)
+        if not ours.poll(300):
+            raise TimeoutError(arguments)
+        return ours.recv()
+
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    context.Process(target=serve, daemon=True).start()
+    return call

@@ -252,6 +252,18 @@ def test_resets_beside_a_running_call_do_not_use_up_the_recompile_limit():
     assert (backend.compiles, backend.runs) == (12, 12), vars(backend)
 
 
+@isolated()
+def test_reset_between_a_compiles_end_and_the_filing_of_its_result():
+    def linger(frame, event, argument):
+        if event == "return" and frame.f_code.co_name == "_on_miss":
+            gate()
+
+    gate, backend = Gate(), Backend(lambda: sys.setprofile(linger))
+    compiled = torch.compile(lambda x: x + 1, backend=backend, dynamic=False)
+    race(lambda: compiled(X), gate, torch.compiler.reset)
+    assert Worker(lambda: compiled(torch.ones(4))).result().tolist() == [2] * 4
+
+
 @cured_by("device_guard", "died", where=TORCH == (2, 11) and not torch.cuda.is_available(), fresh=True)
 def test_compile_after_the_compiling_thread_has_ended():
     threading.stack_size(64 << 20)  # too large to be cached, so it is unmapped with the thread's storage

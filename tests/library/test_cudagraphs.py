@@ -143,9 +143,9 @@ def test_graphs_go_with_their_function():
 @isolated()
 def test_autograds_thread_is_no_second_thread():
     assert on_autograd_thread(context.here) is context.here()
-    assert not context.threaded
+    assert not context.is_threaded()
     assert Worker(lambda: on_autograd_thread(context.here)).result() is not context.here()
-    assert context.threaded
+    assert context.is_threaded()
 
 
 def bare_tree():

@@ -126,6 +126,16 @@ def test_children_get_their_parents_patches():
         assert theirs == applied_patches() and "stance" not in theirs, f"the child has {theirs}"
 
 
+@isolated(fresh=True)
+def test_a_child_imports_torch_only_if_it_wants_to_and_is_patched_then():
+    modules = "__import__('sys').modules"
+    is_patched = f"{modules}['torch_threadsafe'].status()['settings'].state == 'applied'"
+    for first in ("torch", "torch_threadsafe"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            checks = f"'torch' not in {modules}", f"__import__('{first}') and {is_patched}"
+            assert all(pool.submit(eval, check).result(2 * TIMEOUT) for check in checks)
+
+
 @pytest.mark.parametrize("flags", [[], ["--torch-threadsafe"]])
 def test_the_plugin_installs_only_when_it_is_asked_to(flags, tmp_path):
     check = (

@@ -1,13 +1,17 @@
-"""First imports. Each test needs a new interpreter."""
+"""First imports."""
 
+import functools
 import importlib
 import sys
+import tempfile
+import types
+from pathlib import Path
 
 import torch
 
 from torch_threadsafe._check.harness import Gate, Worker, race
 
-from .support import cured_by, needs_transformers
+from .support import cured_by, isolated, needs_transformers
 
 
 def held_while_importing(module_file, gate, importer):
@@ -52,3 +56,21 @@ def test_one_importer_at_a_time():
     gate.open()
     first.result()
     assert second.result() == 2
+
+
+@isolated()
+def test_importer_goes_ahead_of_one_that_waits_for_its_module():
+    """The lock for all of torch must not make a cycle with a package that is in none."""
+    gate, folder = Gate(), Path(tempfile.mkdtemp())
+    sys.modules["hooks"] = types.SimpleNamespace(gate=gate)
+    (folder / "outside.py").write_text(
+        "import hooks\nhooks.gate()\nimport torch.needed\nVALUE = torch.needed.VALUE"
+    )
+    (folder / "needed.py").write_text("VALUE = 1")
+    (folder / "needing.py").write_text("from outside import VALUE")
+    sys.path.insert(0, str(folder))
+    torch.__path__.append(str(folder))
+    first, second = (
+        functools.partial(importlib.import_module, name) for name in ("outside", "torch.needing")
+    )
+    assert [module.VALUE for module in race(first, gate, second, may_wait=True)] == [1, 1]

@@ -1,14 +1,18 @@
 """install(), uninstall(), status(), and what must not be left behind."""
 
+import ast
 import builtins
 import gc
+import graphlib
 import importlib
 import itertools
 import logging
 import os
+import selectors
 import sys
 import threading
 import warnings
+from pathlib import Path
 from types import FunctionType
 
 import pytest
@@ -285,3 +289,67 @@ def test_another_threads_stack_is_read_whole_though_it_returns_in_a_collection()
     for at_collection in range(6):
         names = stack_read_while_its_calls_return(at_collection)
         assert names[:13] == ["wait", "wait", *["descend"] * 10, "<lambda>"]
+
+
+STANDARD_LIBRARY = {
+    "threading": "Thread.start Thread._bootstrap_inner Thread.join Condition.wait",
+    "queue": "Queue.put Queue.get",
+    "concurrent.futures.thread": "_WorkItem.__init__ _WorkItem.run",
+    "concurrent.futures._base": "Future.set_result Future.set_exception Future._exception",
+    "multiprocessing.pool": "ThreadPool.apply_async ThreadPool._map_async ThreadPool.imap "
+    "ThreadPool.imap_unordered ApplyResult.wait IMapIterator.next IMapIterator.__next__",
+    "multiprocessing.spawn": "get_preparation_data",
+    "selectors": f"{selectors.DefaultSelector.__name__}.select",
+    "importlib._bootstrap": "_ModuleLock.acquire _ModuleLock.release",
+    "random": "Random.getstate Random.setstate",
+}
+
+
+@isolated(installed=False)
+def test_only_what_the_docs_list_is_changed_in_the_standard_library():
+    def state():
+        found = {("builtins", f"type.{name}"): value for name, value in vars(type).items()}
+        for module in modules:
+            found[module.__name__, "__class__"] = type(module)
+            for name, value in vars(module).items():
+                is_own_class = (
+                    type(value) is not type(sys) and getattr(value, "__module__", None) == module.__name__
+                )
+                if callable(value) and not name.startswith("_threadsafe_"):
+                    found[module.__name__, name] = value
+                    found[module.__name__, name, "code"] = getattr(value, "__code__", None)
+                for member, inner in vars(value).items() if is_own_class and isinstance(value, type) else ():
+                    if callable(inner) or isinstance(inner, property):
+                        found[module.__name__, f"{value.__name__}.{member}"] = getattr(
+                            inner, "__code__", inner
+                        )
+        return found
+
+    import_patched_modules()
+    modules = [
+        m for name, m in list(sys.modules.items()) if name.partition(".")[0] in sys.stdlib_module_names
+    ]
+    before = state()
+    install()
+    changed = {key[:2] for key, value in state().items() if before.get(key) is not value}
+    allowed = {(module, name) for module, names in STANDARD_LIBRARY.items() for name in names.split()}
+    assert len(changed) > 15 and not changed - allowed, changed - allowed
+    manual = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    assert [module for module in STANDARD_LIBRARY if f"`{module.partition('._')[0]}" not in manual] == []
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    root, imports = Path(torch_threadsafe.__file__).parent, {}
+    for path in root.rglob("*.py"):
+        imports[path] = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                for name in node.names:
+                    places = (
+                        base / f"{name.name}.py",
+                        base / name.name / "__init__.py",
+                        base.with_suffix(".py"),
+                    )
+                    imports[path].add(next((p for p in places if p.exists()), base / "__init__.py"))
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 80

@@ -115,6 +115,7 @@ def test_programs_find_a_cure_that_is_broken_on_purpose(name):
 @needs("expecttest")
 @isolated(installed=False, seconds=400)
 def test_operators_in_a_dtype_block_beside_an_idle_thread():
+    """`TORCH_THREADSAFE_TEST_SAMPLES=3` takes three samples of each kind in place of one."""
     operators.load()
     different = [f"{patched}, not {stock}" for stock, patched in compare(operators.what_samples_give)]
     assert not different, f"{len(different)} calls differ:\n" + "\n".join(different[:40])

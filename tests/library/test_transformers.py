@@ -4,10 +4,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+import torch_threadsafe
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._check.races import Backend, compile_held_in_backend
 
-from .support import as_on_stock, beside, cured_by, each_cured_by, isolated, needs_transformers, overlap
+from .support import (
+    as_on_stock,
+    beside,
+    cured_by,
+    each_cured_by,
+    isolated,
+    needs_transformers,
+    overlap,
+    watching_the_real_default,
+)
 
 pytestmark = needs_transformers
 
@@ -55,6 +65,28 @@ def test_overlapping_loads():
     ):
         assert model.lm_head.weight is model.model.embed_tokens.weight, "untied"
         assert {parameter.dtype for parameter in model.parameters()} == {dtype}
+
+
+ARCHITECTURES = "llama gpt2 bert t5 whisper vit gptj wav2vec2 mamba swin distilbert marian".split()  # noqa: SIM905
+
+
+@isolated(installed=False)
+def test_models_are_built_as_on_stock_without_ever_showing_their_dtype_to_others():
+    from transformers import AutoConfig, AutoModel
+
+    def build(name):
+        sizes = {"num_hidden_layers": 1, "vocab_size": 64, "pad_token_id": 0, "decoder_start_token_id": 0}
+        sizes |= {"depths": [1] * 4} if name == "swin" else {"hidden_size": 96, "num_attention_heads": 12}
+        torch.manual_seed(0)
+        model = AutoModel.from_config(AutoConfig.for_model(name, **sizes), dtype=torch.bfloat16)
+        return [*model.parameters(), *model.buffers()]
+
+    stock = list(map(build, ARCHITECTURES))
+    torch_threadsafe.install()
+    with watching_the_real_default() as shown:
+        patched = [Worker(lambda name=name: build(name)).result() for name in ARCHITECTURES]
+    torch.testing.assert_close(patched, stock, atol=0, rtol=0)
+    assert not shown
 
 
 def constant_(tensor):

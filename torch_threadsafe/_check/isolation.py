@@ -63,6 +63,7 @@ def _child(
     skip: Collection[str],
     seconds: float,
 ) -> None:
+    faulthandler.enable()
     faulthandler.dump_traceback_later(seconds * 0.9)
     os.environ[SKIP_VARIABLE] = ",".join([os.environ.get(SKIP_VARIABLE, ""), *skip])
     problem = ""

@@ -162,7 +162,7 @@ def make_per_thread(
         value = property(slot.get, lambda _, value, slot=slot: slot.set(value))  # type: ignore[misc]
         target = properties.add(edits, name, value, in_use if on_demand else None)
         targets[name] = target._replace(only_if=in_use)
-        if state[name] is not default and (not context.threaded or compile_lock.held()):
+        if state[name] is not default and (not context.is_threaded() or compile_lock.held()):
             slot.set(state[name])  # it can only be this thread's
         if name in flags:
             state[name] = default

@@ -27,8 +27,7 @@ _P = ParamSpec("_P")
 tick = itertools.count(1).__next__
 """A clock that puts all events of the process in one order."""
 
-threaded = False
-"""Whether the process has ever had a second thread. Until then, much can be left to torch."""
+_threaded = False
 
 lock = new_lock()
 """Held while a block begins or ends, and during a slot's `on_change`. Reading a slot takes no lock."""
@@ -40,8 +39,19 @@ open_blocks: dict["Block", None] = {}
 
 
 def note_second_thread() -> None:
-    global threaded
-    threaded = True
+    global _threaded
+    _threaded = True
+
+
+def is_threaded() -> bool:
+    """Whether the program has ever had a second thread. Until then, much can be left to torch.
+
+    torch's compiler starts helpers, even in a program with one thread. So a thread that is started during a
+    compile counts only once it asks this itself, or its pool gets a job outside a compile.
+    """
+    if not _threaded and here() is not main:
+        note_second_thread()
+    return _threaded
 
 
 class Block:
@@ -307,9 +317,9 @@ def carry_scope(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def _forget_lost_threads() -> None:
-    global threaded
+    global _threaded
     _become_main(here())
-    threaded = False
+    _threaded = False
     for block in open_blocks.keys() - main.blocks:
         block.end()
 

@@ -32,6 +32,7 @@ State = torch.Tensor | int
 MOST_JUMPS = 4096
 """How many of the other threads' interruptions a trail remembers. Each costs 5 KB on the CPU."""
 _TRAILS_KEPT, _SAVES_KEPT = 3, 8
+_DISTURBED = None, None, None
 
 
 def _bytes_of(state: Any) -> bytes:
@@ -171,31 +172,52 @@ class Generator:
         self._first = self._loaded = Stream(0, None, None)
         self._seed: int | None = None
         """That of the loaded stream, once its `state` is kept up to date by each draw."""
+        self._undisturbed: tuple[Any, Any, Any] = _DISTURBED
+        """The context that drew last, as it was then, if its next draw has nothing to load or record."""
 
     def draw(self, function: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _T:
-        context, history = local.context or here(), self._history
+        context, real, history = local.context or here(), self.real, self._history
         with self.lock:
-            stream, real = self._stream_of(context), self.real
-            if stream is not self._loaded or real.initial_seed() != self._seed:
-                stream = self._load(context)
-                self._seed = real.initial_seed()
-            if stream.jumps:
-                self._jump(stream, stream.jumps)
-            if context.known.get(history, 0) < stream.drawn_at:
-                stream.is_contended = True
-            now = history.note(context)
-            trails = self._trails(context, stream) if self in context.own or context.inherited else ()
-            for trail in trails:
-                trail.catch_up(stream, history)
+            drawer, streams, inherited = self._undisturbed
+            if not (
+                drawer is context
+                and streams is context.streams
+                and inherited is context.inherited
+                and real.initial_seed() == self._seed
+            ):
+                return self._draw_afresh(context, function, args, kwargs)
             try:
                 return function(*args, **kwargs)
             finally:
-                stream.state, stream.drawn_at = real.get_state(), now
-                for trail in trails:
-                    trail.draws += 1
-                    trail.reach(stream)
-                if stream.replay and not next(stream.replay.to_go, 0):
-                    self._end_replay(stream, stream.replay)
+                stream = self._loaded
+                stream.drawn_at = history.last = context.known[history] = tick()
+                stream.state = real.get_state()
+
+    def _draw_afresh(self, context: Context, function: Callable[..., _T], args: Any, kwargs: Any) -> _T:
+        history, stream = self._history, self._stream_of(context)
+        if stream is not self._loaded or self.real.initial_seed() != self._seed:
+            stream = self._load(context)
+            self._seed = self.real.initial_seed()
+        if stream.jumps:
+            self._jump(stream, stream.jumps)
+        if context.known.get(history, 0) < stream.drawn_at:
+            stream.is_contended = True
+        history.note(context)
+        trails = self._trails(context, stream)
+        for trail in trails:
+            trail.catch_up(stream, history)
+        is_plain = not (trails or stream.jumps or stream.replay)
+        self._undisturbed = (context, context.streams, context.inherited) if is_plain else _DISTURBED
+        try:
+            return function(*args, **kwargs)
+        finally:
+            stream.drawn_at = history.last
+            stream.state = self.real.get_state()
+            for trail in trails:
+                trail.draws += 1
+                trail.reach(stream)
+            if stream.replay and not next(stream.replay.to_go, 0):
+                self._end_replay(stream, stream.replay)
 
     def read(self, look: Callable[[Any], _T]) -> _T:
         """Call `look` on torch's generator, with the caller's stream in it."""
@@ -257,7 +279,8 @@ class Generator:
         with self.lock:
             fork = self._open_fork(self._load(context))
             self.real.set_state(state)
-            save, state = self._find_save(context, state), self.real.get_state()
+            given, state = state, self.real.get_state()
+            save = self._find_save(context, given, _bytes_of(state))
             if save and save.trail.context is context and save.stream.fork is fork:
                 self._history.note(context)
                 stream = self._rewound(context, save, state)
@@ -298,7 +321,7 @@ class Generator:
             context.streams = self._streams_of(context) | {self: theirs}
 
     def _prepare(self) -> Context:
-        if contexts.threaded:
+        if contexts.is_threaded():
             self._intercept()
         return here()
 
@@ -343,8 +366,8 @@ class Generator:
 
     def _load(self, context: Context) -> Stream:
         """Store the loaded stream's state, and load the caller's."""
-        state, stream = self.real.get_state(), self._stream_of(context)
-        if self._seed is not None and self._is_seeded_directly(state):
+        state, stream, self._undisturbed = self.real.get_state(), self._stream_of(context), _DISTURBED
+        if self._seed is not None and self._is_seeded_directly(state, stream):
             seeded = Stream(state, context, self._open_fork(stream))
             seeded.seeder = stream.seeder or seeded.seeder  # The caller may only be doing a job for that one.
             self._choose(context, seeded)
@@ -354,14 +377,14 @@ class Generator:
                 self._put(stream)
         return self._loaded
 
-    def _is_seeded_directly(self, state: torch.Tensor) -> bool:
+    def _is_seeded_directly(self, state: torch.Tensor, wanted: Stream) -> bool:
         """Whether the program has called a method of torch's generator, which nothing can intercept.
 
         Any other change is a draw by an extension, and so belongs to the loaded stream.
         """
         if (seed := self.real.initial_seed()) != self._seed:
             return True
-        if (value := _bytes_of(state)) == _bytes_of(self._loaded.state):
+        if wanted is self._loaded or (value := _bytes_of(state)) == _bytes_of(self._loaded.state):
             return False
         return value == _bytes_of(torch.Generator(self.real.device).manual_seed(seed).get_state())
 
@@ -369,9 +392,8 @@ class Generator:
         inherited = [trail for trail in context.inherited.get(self, ()) if trail.context is not context]
         return [t for t in (*context.own.get(self, ()), *inherited) if self._resolve(t.stream) is stream]
 
-    def _find_save(self, context: Context, state: torch.Tensor) -> _Save | None:
+    def _find_save(self, context: Context, state: torch.Tensor, value: bytes) -> _Save | None:
         """By identity, since threads that share a stream save equal states. Failing that, by value."""
-        value = _bytes_of(self.real.get_state())
         own = [save for trail in context.own.get(self, ()) for save in trail.saves]
         return next(
             (s for s in (_saves.get(_storage(state)), *reversed(own)) if s and s.value == value), None

@@ -149,7 +149,7 @@ def functions_of(module: ModuleType, containers: bool = False) -> list[FunctionT
     """The functions and methods defined in `module`, also those under decorators or in its dicts."""
     found: dict[FunctionType, None] = {}
     state = vars(module)
-    pending, seen = list(state.values()), set()
+    pending, seen = list(state.values()), {id(state.get("__builtins__"))}
     for value in pending:
         kind = type(value)  # isinstance() would wake lazy objects
         if kind in _PLAIN or id(value) in seen:

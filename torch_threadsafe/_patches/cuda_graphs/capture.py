@@ -57,7 +57,7 @@ def replays(edits: Edits, graphs: ModuleType) -> None:
         if not graph._threadsafe_draws:
             original(graph)
             return
-        if context.threaded and graph._threadsafe_draws is not _UNKNOWN:
+        if context.is_threaded() and graph._threadsafe_draws is not _UNKNOWN:
             _see_all_draws()
         device = getattr(graph, "_threadsafe_device", torch.cuda.current_device())
         gate.run(None, draws.draw_on_cuda, device, replay_in_turn, (graph, device), {})
@@ -97,7 +97,7 @@ def _pause_others(edits: Edits, graphs: ModuleType) -> None:
     def begin(wrapped: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with ExitStack() as held:
             held.enter_context(recording)
-            company = context.threaded
+            company = context.is_threaded()
             if company:
                 _see_all_draws()
                 args, kwargs = _checking_this_thread_only(*args, **kwargs)

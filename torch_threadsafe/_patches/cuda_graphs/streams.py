@@ -85,7 +85,7 @@ def _take_lane(device: torch.device) -> _Lane:
     """A new thread inherits an ended thread's handle. Give it that thread's lane, so that none pile up."""
     with recording:
         lanes = [lane for lane in _idle if lane.stream.device == device]
-        if context.threaded or any(lane.handles for lane in lanes):
+        if context.is_threaded() or any(lane.handles for lane in lanes):
             with torch.cuda.stream(torch.cuda.default_stream(device)):  # asking makes a workspace there
                 handle = torch.cuda.current_blas_handle()
             lanes = [lane for lane in lanes if handle in lane.handles or not lane.handles]
@@ -122,7 +122,7 @@ def _own_stream(edits: Edits, trees: ModuleType) -> None:
 @patch.step(_RECORDS, f"{_TREES}: CUDAGraphTreeManager._get_cuda_graph_recorded_tensor_checker")
 def _hold_inputs(edits: Edits, trees: ModuleType) -> None:
     def holding(wrapped: Any, tree: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not context.threaded:
+        if not context.is_threaded():
             return wrapped(*args, **kwargs)
         # The tree's own tensors must die when they always do, and no other thread allocates from its pool.
         is_trees = tree._get_cuda_graph_recorded_tensor_checker()
@@ -151,7 +151,7 @@ def _workspaces(edits: Edits, trees: ModuleType) -> None:
     clearing = home.clear_cublas_manager
 
     def sparing(wrapped: Any, tree: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (hasattr(tree, "_threadsafe_lane") and context.threaded):
+        if not (hasattr(tree, "_threadsafe_lane") and context.is_threaded()):
             return wrapped(*args, **kwargs)
         with swapped(home, "clear_cublas_manager", functools.partial(_lane_workspaces, tree, clearing)):
             return wrapped(*args, **kwargs)
@@ -199,7 +199,7 @@ def _default_capture_stream(edits: Edits, graphs: ModuleType) -> None:
         return _new_stream(torch.device("cuda", device))
 
     def init(original: Callable[..., None], /, self: Any, stream: Any, **rest: Any) -> None:
-        if stream is None and torch.cuda.is_available() and context.threaded:
+        if stream is None and torch.cuda.is_available() and context.is_threaded():
             stream = stream_on(torch.cuda.current_device())
         original(self, stream=stream, **rest)
 

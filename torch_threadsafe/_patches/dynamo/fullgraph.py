@@ -102,13 +102,16 @@ def _count(edits: Edits, eval_frame: ModuleType, c_eval_frame: ModuleType, confi
 
     def set_count(value: int) -> int:
         previous = call.frames
-        if count_hit.outcomes.pop(True, False) and not previous:
-            previous = call.frames = 1
-        if value < 0 or previous < 0:  # a nested call does not restart the count
+        if previous >= 0:
+            if value < 0:  # A nested call does not restart the count.
+                call.frames = value
+            return previous or True in count_hit.outcomes or precompiled
+        if value >= 0:
             call.frames = value
+            count_hit.outcomes.pop(True, None)
             if not hooked:
                 share_hook(other_hook)
-        return previous or precompiled
+        return previous
 
     def load_precompiled(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal precompiled

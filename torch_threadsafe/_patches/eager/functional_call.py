@@ -163,7 +163,7 @@ def _views_of_weights(edits: Edits, stateless: ModuleType) -> None:
         swapping = original(module, **arguments)
         if is_dynamo_compiling() or not arguments["parameters_and_buffers"]:
             return swapping
-        return _on_copies(swapping, module) if context.threaded else swapping
+        return _on_copies(swapping, module) if context.is_threaded() else swapping
 
     expect_parameters(stateless._reparametrize_module.__wrapped__, "module", "parameters_and_buffers")
     wrap_in_place(edits, stateless._reparametrize_module.__wrapped__, reparametrize)

@@ -46,7 +46,7 @@ def _with_accumulators(function: Any) -> Callable[..., Any]:
     node, plain = torch._C._functions.DelayedError, (torch.nn.Parameter, torch.Tensor)
 
     def call(args: list[Any]) -> Any:
-        if context.threaded and not torch._C._are_functorch_transforms_active():
+        if context.is_threaded() and not torch._C._are_functorch_transforms_active():
             leaves = [arg for arg in args if type(arg) in plain and arg.requires_grad and arg.is_leaf]
             accumulators = leaves and node("", len(leaves))(*leaves)  # noqa: F841
         return function(args) if boxed else function(*args)

@@ -43,7 +43,7 @@ def _cached(edits: Edits, parametrize: Any) -> None:
         with context.lock:  # torch counts its blocks with `+=`
             manager.__enter__()
             cache = _cache.get()
-            if context.threaded:
+            if context.is_threaded():
                 parametrize._cache = _CallersCache()
             if cache is None:
                 cache = parametrize._cache if type(parametrize._cache) is dict else {}

@@ -35,9 +35,10 @@ def skip_our_frames(edits: Edits, c_eval_frame: ModuleType) -> None:
     """
     actions = c_eval_frame._FrameAction
     skip = c_eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch_threadsafe._") and "._check" not in name and name not in _hidden:
+    for name in [name for name in list(sys.modules) if name.startswith("torch_threadsafe._")]:
+        if "._check" not in name and name not in _hidden:
             _hidden.add(name)
+            module = sys.modules[name]
             steps: list[Any] = [value.apply for value in vars(module).values() if type(value) is Step]
             for function in (*functions_of(module, containers=True), *steps):
                 for code in code_tree(function.__code__):

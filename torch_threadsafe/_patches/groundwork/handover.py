@@ -24,6 +24,12 @@ from ..._patch import step
 _JOB, _RESULT, _ITEMS = "_threadsafe_job", "_threadsafe_result", "_threadsafe_items"
 
 
+def _send_job() -> Message:
+    if not compile_lock.held():
+        contexts.note_second_thread()
+    return (local.context or here()).send()
+
+
 def _take_result(sender: object) -> None:
     if (message := sender.__dict__.get(_RESULT)) is not None:
         here().receive(message, Via.RESULT)
@@ -32,9 +38,8 @@ def _take_result(sender: object) -> None:
 @step("handover", "threading: Thread.start Thread._bootstrap_inner Thread.join")
 def threads(edits: Edits, threading: ModuleType) -> None:
     def start(original: Callable[..., None], /, self: Any) -> None:
-        contexts.note_second_thread()
         if self.ident is None:
-            vars(self)[_JOB] = here().send()
+            vars(self)[_JOB] = _send_job()
         original(self)
 
     def bootstrap(original: Callable[..., None], /, self: Any) -> None:
@@ -70,7 +75,7 @@ def executors(edits: Edits, module: ModuleType, futures: ModuleType) -> None:
 
     def __init__(item: Any, future: Any, *args: Any, **kwargs: Any) -> None:
         make(item, future, *args, **kwargs)
-        future.__dict__[_JOB] = (local.context or here()).send()
+        future.__dict__[_JOB] = _send_job()
 
     def run_as_job(item: Any, *args: Any) -> Any:
         # A failed job's traceback leads to these frames, which must not lead back to its future.
@@ -119,7 +124,7 @@ def thread_pools(edits: Edits, pool: ModuleType) -> None:
             def job(*args: Any, **kwargs: Any) -> Any:
                 return here().run_job(message, call, *args, **kwargs)
 
-            message, results = here().send(), dict[int, Message]()  # the latest from each thread
+            message, results = _send_job(), dict[int, Message]()  # the latest from each thread
             outcome = submit(self, job if callable(func) else func, *args, **kwargs)
             getattr(outcome, "__dict__", {})[_RESULT] = results
             return outcome
@@ -147,16 +152,21 @@ def queues(edits: Edits, module: ModuleType) -> None:
     def put(queue: Any, item: Any) -> None:
         messages = queue.__dict__.get(_ITEMS)
         if messages is None or not queue._qsize():  # What is left is for items that were removed by hand.
-            messages = queue.__dict__[_ITEMS] = collections.defaultdict(collections.deque)
+            messages = queue.__dict__[_ITEMS] = {}
         queue._put(item)
-        messages[id(item)].append((local.context or here()).send())
+        message = (local.context or here()).send()
+        if (earlier := messages.setdefault(id(item), message)) is not message:  # The item is there twice.
+            if type(earlier) is Message:
+                earlier = messages[id(item)] = collections.deque([earlier])
+            earlier.append(message)
 
     def get(queue: Any) -> Any:
         item = queue._get()
-        if (messages := queue.__dict__.get(_ITEMS)) and (waiting := messages.get(id(item))):
-            message = waiting.popleft()
-            if not waiting:
-                del messages[id(item)]
+        if (messages := queue.__dict__.get(_ITEMS)) and (message := messages.pop(id(item), None)):
+            if type(message) is not Message:
+                later, message = message, message.popleft()
+                if later:
+                    messages[id(item)] = later
             (local.context or here()).receive(message, Via.ITEM, id(queue))
         return item
 

@@ -30,7 +30,7 @@ _copy: PerThread[random.Random | None] = PerThread(None)  # during a compile bes
 def _compiling() -> Iterator[bool]:
     """Yield whether the compiler has a copy."""
     copy = None
-    if context.threaded:
+    if context.is_threaded():
         copy = random.Random(0)
         copy.setstate(_GLOBAL.getstate())
     with _copy.holding(copy):

@@ -116,7 +116,7 @@ def _is_starting() -> bool:
 
 def _call_or_queue(call: Callable[[], None], **kind: bool) -> None:
     """torch queues a seeding until CUDA starts, and keeps only the last. Each thread must keep its own."""
-    if not context.threaded:
+    if not context.is_threaded():
         torch.cuda._lazy_call(call, **kind)
     elif torch.cuda.is_initialized() or torch.cuda.device_count():
         call()

@@ -77,7 +77,12 @@ class DtypeMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.dtype is None or kwargs.get("dtype") is not None:
             return func(*args, **kwargs)
-        return _RULES.get(func, _any_call)(self.dtype, func, args, kwargs)
+        if (rule := _RULES.get(func)) is None:
+            first = args[0] if args else kwargs.get("tensor")  # `nn.init` passes it by name
+            if isinstance(first, Tensor) and first.dtype.is_floating_point and type(func) not in _OPERATORS:
+                return func(*args, **kwargs)
+            rule = _any_call
+        return rule(self.dtype, func, args, kwargs)
 
 
 def use_mode(mode: DtypeMode | None) -> None:
@@ -128,8 +133,6 @@ def _unchanged(dtype: torch.dtype, func: _Function, args: Any, kwargs: Any) -> A
 def _any_call(dtype: torch.dtype, func: _Function, args: Any, kwargs: Any) -> Any:
     if isinstance(func, _OPERATORS) and not str(func).startswith("aten."):  # It can make any tensor.
         return real_default.call(dtype, func, args, kwargs)
-    if args and _is_float(args[0]):
-        return func(*args, **kwargs)
     inputs = _flat([*args, *[value for name, value in kwargs.items() if name != "out"]])
     if any(_is_float(value) or isinstance(value, torch.dtype | type) for value in inputs):
         return func(*args, **kwargs)

@@ -18,6 +18,7 @@ from ..._core import context
 from ..._core.attributes import own, properties_of
 from ..._core.compile_lock import compile_lock
 from ..._core.context import Block, here
+from ..._core.locks import after_fork
 from ..._core.setting import Setting
 from ..._core.slot import Slot, as_block
 from ..._editing.edits import Edits, expect_parameters
@@ -58,7 +59,7 @@ def begin_dtype_block(dtype: torch.dtype | None = None, owner: object = None) ->
     """`torch.set_default_dtype` in this block changes only the block. It starts with the caller's default."""
     dtype = dtype or _dtype.get() or real_default.get()
     block = Block(owner=owner)
-    if context.threaded:
+    if context.is_threaded():
         with context.lock:
             _modes[block] = DtypeMode(dtype)
             if not _for_good.mark():
@@ -93,8 +94,21 @@ def _put_in_force(block: Block) -> None:
         with compile_lock:
             if not block.is_open:
                 del _shown[block]
-            real_default.show(next(reversed(_shown)).values.get(_dtype) if _shown else None)
+            _show_newest()
     _follow_blocks()
+
+
+def _show_newest() -> None:
+    real_default.show(next(reversed(_shown)).values.get(_dtype) if _shown else None)
+
+
+def _forget_lost_threads() -> None:
+    """One of them may have been showing its own dtype for a call."""
+    if not compile_lock.held():
+        _show_newest()
+
+
+after_fork(_forget_lost_threads)
 
 
 def _follow_blocks() -> None:

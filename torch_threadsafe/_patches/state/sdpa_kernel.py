@@ -49,7 +49,7 @@ class _Flags:
     def own_choice(self, choosing: Iterator[Any]) -> Iterator[Any]:
         """Run the generator of `sdpa_kernel` as a block."""
         with context.lock:
-            if context.threaded:
+            if context.is_threaded():
                 _intercept_attention()
             if self.choice.shared is None:
                 self.choice.shared = {getter: getattr(torch._C, getter)() for getter in self._setters}

@@ -70,7 +70,7 @@ def _per_operator(
     def ignore_backends(original: Callable[[], Iterator[None]], /) -> Iterator[None]:
         if compile_lock.held() and switch_off:  # a nested block
             yield
-        elif not context.threaded:
+        elif not context.is_threaded():
             yield from original()
         else:
             with compile_lock:

@@ -34,7 +34,7 @@ def _real_tensors(edits: Edits, trace: ModuleType) -> None:
 
 
 def _export(original: Callable[..., Any], /, mod: torch.nn.Module, **arguments: Any) -> Any:
-    if not context.threaded:
+    if not context.is_threaded():
         return original(mod, **arguments)
     exporter, is_fake = get_ident(), torch._subclasses.fake_tensor.is_fake
 
