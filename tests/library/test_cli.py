@@ -63,9 +63,9 @@ def test_status_reports_versions_and_every_patch():
 
 
 def test_check_shows_stock_beside_patched_and_fails_if_a_race_remains():
-    done = cli("check", env=os.environ | {"TORCH_THREADSAFE_SKIP": "settings"})
+    done = cli("check", env=os.environ | {"TORCH_THREADSAFE_SKIP": "forward_ad"})
     rows = {line[8:60].strip(): line[60:].split() for line in done.stdout.splitlines() if "/" in line[:5]}
-    assert rows.pop("A default dtype set during a compile") == ["FAILS", "FAILS"]
+    assert rows.pop("Two calls of jvp") == ["FAILS", "FAILS"]
     assert rows["Twelve first callers of one function"] == ["FAILS", "ok"]
     assert {patched for _, patched in rows.values()} == {"ok"}
     assert done.returncode == 1

@@ -317,7 +317,7 @@ def test_only_what_the_docs_list_is_changed_in_the_standard_library():
                 )
                 if callable(value) and not name.startswith("_threadsafe_"):
                     found[module.__name__, name] = value
-                    found[module.__name__, name, "code"] = getattr(value, "__code__", None)
+                    found[module.__name__, name, "code"] = type(value) is FunctionType and value.__code__
                 for member, inner in vars(value).items() if is_own_class and isinstance(value, type) else ():
                     if callable(inner) or isinstance(inner, property):
                         found[module.__name__, f"{value.__name__}.{member}"] = getattr(

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import faulthandler
 import itertools
 import os
 import queue
@@ -10,7 +11,6 @@ import resource
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -194,16 +194,6 @@ def test_signal_handler_at_any_point_may_use_torch():
     at_every_point(handler)
 
 
-def exit_code(child):
-    deadline = time.monotonic() + TIMEOUT
-    while time.monotonic() < deadline:
-        if (ended := os.waitpid(child, os.WNOHANG))[0]:
-            return os.waitstatus_to_exitcode(ended[1])
-        time.sleep(0.002)
-    os.kill(child, signal.SIGKILL)
-    return "a hang"
-
-
 @isolated()
 def test_child_that_is_forked_beside_busy_threads_can_use_every_lock():
     def busy(work):
@@ -217,11 +207,13 @@ def test_child_that_is_forked_beside_busy_threads_can_use_every_lock():
     for _ in range(40):
         if not (child := os.fork()):
             try:
+                faulthandler.register(signal.SIGALRM, chain=True)
+                signal.alarm(2 * SHORT)  # shows where it hangs, and ends it
                 uses_every_lock(), Worker(uses_every_lock).result()
                 os._exit(0)
             finally:
                 os._exit(1)
-        assert exit_code(child) == 0
+        assert os.waitpid(child, 0)[1] == 0
     done.set()
     for worker in workers:
         worker.result()

@@ -125,15 +125,16 @@ class _Call:
         with _lock:
             for view, before in self._own:
                 copy = self.copies[id(view)]
-                for key in before | copy:
-                    if key not in copy:
-                        view.pop(key, None)
-                    elif copy[key] is not before.get(key, _ABSENT):
-                        view[key] = copy[key]
+                for name in before | copy:
+                    if name not in copy:
+                        view.pop(name, None)
+                    elif copy[name] is not before.get(name, _ABSENT):
+                        view[name] = copy[name]
                 view.users -= 1
                 if not view.users:
-                    del _views[id(view.attributes), view.name]
-                    view.show(view.original)
+                    key = id(view.attributes), view.name
+                    view.attributes[view.name] = view.original  # No call follows, so no interrupt can either.
+                    del _views[key]
 
 
 _lock = new_lock()  # a leaf, which protects the views

@@ -55,10 +55,15 @@ def cpu(edits: Edits, random: ModuleType) -> None:
 
 
 def _before_fork() -> None:
-    """Wait for a draw, which holds a mutex of torch's, and let the child go on from the forking thread."""
-    Cpu.lock.acquire()
-    if Cpu.generator is not None:
-        Cpu.generator.show()
+    """A draw holds a mutex of torch's, which a child would never get. So wait for it, and stop the next."""
+    generator = Cpu.generator
+    try:
+        if generator is not None and context.is_threaded():
+            draws.intercept()
+    finally:
+        Cpu.lock.acquire()
+    if generator is not None and context.is_threaded():
+        generator.read(id)  # The child goes on from the forking thread's stream.
 
 
 if hasattr(os, "register_at_fork"):
