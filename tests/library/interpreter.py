@@ -101,6 +101,7 @@ class Interpreter:
             self.config.patch = lambda **options: mock.patch.multiple(self.config, **options)
             torch.nn.attention._sdpa_kernel_uses_priority = mock.Mock()
         torch._dynamo.config.recompile_limit = 64
+        torch.fx.traceback._get_current_annotation = lambda: None  # torch 2.16 has a graph for each
         self.backend, self.x = Backend(), torch.ones(1)
         self.compiled = torch.compile(lambda x: x + 1, backend=self.backend)
         for dtype in DTYPES:

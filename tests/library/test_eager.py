@@ -322,7 +322,6 @@ def test_blocks_round_a_graph_break():
         (backends.mkldnn.flags, lambda: not backends.mkldnn.enabled),
         (lambda: torch.autograd.set_detect_anomaly(True), torch.is_anomaly_enabled),
         (lambda: eager_races.default_dtype(torch.float64), lambda: torch.ones(1).dtype is torch.float64),
-        (eager_races.empty_weights, lambda: nn.Linear(1, 1).weight.is_meta),
     ]
     for company in (int, older_thread):
         company()

@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -97,6 +98,25 @@ def test_lender_takes_the_lock_back_before_it_goes_on_and_strangers_never_get_it
     gate.open()
     lender.result(), stranger.result()
     assert order == ["borrower", "lender", "stranger"]
+
+
+@isolated()
+def test_borrower_whose_lender_has_stopped_waiting_runs_its_graph_after_the_lenders_trace():
+    def inner(x):
+        began.set()
+        while compile_lock._loans[-1].admits():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return x * 2
+
+    def outer(x):
+        workers.append(Worker(lambda: trace(inner)(X)))
+        assert began.wait(TIMEOUT)
+        time.sleep(0.3)  # in which the worker would fail
+        return x + 1
+
+    began, workers, deadline = threading.Event(), [], time.monotonic() + TIMEOUT
+    assert trace(outer)(X)[0] == 2 and workers[0].result()[0] == 2
 
 
 @isolated()

@@ -8,6 +8,7 @@ as it is imported, or for a turn. During such a wait it lends the lock to those 
 and it takes the lock back before it goes on.
 """
 
+import dataclasses
 import logging
 import os
 import threading
@@ -35,10 +36,15 @@ class _Turn(NamedTuple):
     began: int
 
 
-class _Loan(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class _Loan:
     turn: _Turn
     admits: Callable[[], bool]
-    """Whether the calling thread may borrow."""
+    """Whether the calling thread may borrow. Nobody may once the lender's wait is over."""
+
+
+def _nobody() -> bool:
+    return False
 
 
 class CompileLock:
@@ -109,6 +115,7 @@ class CompileLock:
             depth = self.inner._release_save()
             return wait()
         finally:
+            loan.admits = _nobody
             try:
                 if depth is not None:
                     self.inner._acquire_restore(depth)
@@ -117,6 +124,15 @@ class CompileLock:
                 self._turn = loan.turn
             finally:
                 self._loans.remove(loan)
+
+    def outlast_lender(self) -> None:
+        """Call this after a turn. If the lender's wait is over, wait until it has finished or waits again.
+
+        Its trace covers the work that it has handed over, which would otherwise run its new graph in there.
+        """
+        if any(loan.admits is _nobody for loan in self._loans[-1:]):
+            with self:
+                pass
 
     def _step_aside(self) -> None:
         depth = self.inner._release_save()

@@ -90,10 +90,10 @@ class _Call:
         with _lock:
             for attributes in map(vars, modules):
                 for name in ("_parameters", "_buffers"):
-                    if (view := _views.get((id(attributes), name))) is None:
+                    if (view := _views.get(key := (id(attributes), name))) is None:
                         if not (isinstance(stored := attributes.get(name), dict) and stored):
                             continue
-                        view = attributes[name] = _views[id(attributes), name] = _View(attributes, name)
+                        view = attributes[name] = _views[key] = _View(attributes, name)
                     view.users += 1
                     before = self.copies.get(id(view), view.original).copy()
                     self.copies[id(view)] = before.copy()

@@ -38,7 +38,9 @@ ENTRY_POINTS = {
 
 def _locked(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with compile_lock:
-        return original(*args, **kwargs)
+        result = original(*args, **kwargs)
+    compile_lock.outlast_lender()
+    return result
 
 
 def _lock(name: str, target: str) -> None:
