@@ -5,6 +5,7 @@ import importlib.util
 import os
 import tempfile
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -150,6 +151,24 @@ def test_graphs_that_draw_never_repeat_numbers():
         for step, numbers in enumerate(draws.tolist()):
             drawn_at.setdefault(tuple(numbers), []).append((thread, step))
     assert len(drawn_at) == 800, [places for places in drawn_at.values() if len(places) > 1]
+
+
+@on_gpu
+def test_graph_that_is_dropped_during_a_capture_is_destroyed_after_it():
+    def capture(pause=int):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            numbers.uniform_()
+            pause()
+        return graph
+
+    numbers, gate = torch.zeros(64, device="cuda"), Gate()
+    graph = capture()
+    alive, capturing = weakref.ref(graph), gate.hold(lambda: capture(gate))
+    del graph
+    outlived = alive() is not None
+    gate.open()
+    capturing.result().replay()
+    assert outlived and alive() is None and numbers.any()
 
 
 @on_gpu

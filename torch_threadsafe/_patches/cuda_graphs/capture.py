@@ -9,6 +9,7 @@ others pause until the capture is over.
 
 import functools
 import threading
+import weakref
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ from .turns import gate, header_mentions, recording, recording_if_free
 
 _UNKNOWN = object()  # whether a graph draws shows at its first replay, so that one is treated as if it did
 _last_to_draw: dict[int, tuple[int, Any]] = {}  # by device: the thread, and its stream
+_captured: weakref.WeakSet[Any] = weakref.WeakSet()  # protected by `recording`
 
 
 def _needs_cuda() -> None:
@@ -103,12 +105,15 @@ def _pause_others(edits: Edits, graphs: ModuleType) -> None:
                 args, kwargs = _checking_this_thread_only(*args, **kwargs)
             held.callback(gate.enter(object()).leave)
             if company:
+                # A graph's destructor edits the generator's list of graphs, as a capture does, with no lock.
+                held.callback(list(_captured).clear)
                 # Beginning a capture resets the seed that the other graphs read.
                 torch.cuda.synchronize()
                 held.callback(torch.cuda.current_stream().synchronize)
                 # Autograd's device thread may be waiting at the gate on another thread's behalf.
                 held.enter_context(torch.autograd.set_multithreading_enabled(False))
             wrapped(*args, **kwargs)
+            _captured.add(graph)
             graph._threadsafe_held, graph._threadsafe_device = held.pop_all(), torch.cuda.current_device()
             vars(graph).pop("_threadsafe_draws", None)
 
