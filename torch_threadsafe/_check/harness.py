@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .._core.compile_lock import CompileLock
 from .._stacks import current_frames
 
 TIMEOUT = 60.0
@@ -42,6 +43,8 @@ class Worker(threading.Thread):
         while self.is_alive() and not (gate and gate.reached.is_set()):
             # Only if needed: on free-threaded Python a look at a thread prolongs the life of its locals.
             frame = current_frames().get(self.ident or 0) if or_stalls else None
+            if frame and frame.f_code is CompileLock._take.__code__:  # It asks for a lent lock over and over.
+                frame = frame.f_back
             now = frame and (frame.f_code, frame.f_lasti, id(frame))
             del frame  # or its locals would outlive the call
             position, polls = now, polls + 1 if now == position else 0
