@@ -168,7 +168,8 @@ def at_every_point(handle):
 
         def profile(frame, event, argument, passed=passed, point=point):
             # The interpreter does not look for signals between a `with` statement and its C methods.
-            in_with = event == "c_return" and argument.__name__ == "__exit__"
+            # Python 3.14 does after `__enter__`, where it leaves any lock held: see docs/limits.md.
+            in_with = event == "c_return" and argument.__name__ in ("__enter__", "__exit__")
             ours = frame.f_code.co_filename.startswith(library)
             if event in ("call", "c_return") and ours and not in_with and next(passed) == point:
                 handle()
