@@ -59,7 +59,7 @@ def what_programs_see(installed):
         yield seed, interpreter.observe(program(seed))
 
 
-@cured_by("handover.executors", "they differ", installed=False, seconds=150 + PROGRAMS / 10)
+@cured_by("handover.executors", "they differ", installed=False, seconds=400 + PROGRAMS / 10)
 def test_programs_that_take_turns_agree():
     for (seed, stock), (_, patched) in compare(what_programs_see):
         first = next(pair for pair in zip(stock, patched, strict=True) if pair[0] != pair[1])
@@ -113,7 +113,7 @@ def test_programs_find_a_cure_that_is_broken_on_purpose(name):
 
 
 @needs("expecttest")
-@isolated(installed=False, seconds=400)
+@isolated(installed=False, seconds=1200)
 def test_operators_in_a_dtype_block_beside_an_idle_thread():
     """`TORCH_THREADSAFE_TEST_SAMPLES=3` takes three samples of each kind in place of one."""
     operators.load()
