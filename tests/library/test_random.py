@@ -152,9 +152,42 @@ def test_threads_and_tasks_that_take_turns_draw_what_they_do_on_stock():
     with ThreadPoolExecutor(1, initializer=torch.manual_seed, initargs=[7]) as pool:
         drawn = [future.result(TIMEOUT) for future in [pool.submit(draw), pool.submit(draw)]]
     assert [*drawn, draw()] == numbers(7, 3)
+
+
+@as_on_stock
+def test_jobs_for_one_thread_go_on_from_each_other_whenever_they_are_sent():
+    for seed, is_late in enumerate([False, True]):
+        may_seed, has_seeded = threading.Event(), threading.Event()
+
+        def seeded(seed=seed, may_seed=may_seed, has_seeded=has_seeded):
+            assert may_seed.wait(TIMEOUT)
+            torch.manual_seed(seed)
+            has_seeded.set()
+            return draw()
+
+        with ThreadPoolExecutor(1) as pool:
+            futures = [pool.submit(seeded)]
+            if is_late:
+                may_seed.set()
+                assert has_seeded.wait(TIMEOUT)
+            futures += [pool.submit(draw), pool.submit(draw)]
+            may_seed.set()
+        assert [*(future.result() for future in futures), draw()] == numbers(seed, 4)
+
+
+@isolated()
+def test_a_job_keeps_its_senders_stream_though_anothers_job_ahead_of_it_seeds():
+    sent = threading.Event()
+
+    def client():
+        torch.manual_seed(5)
+        future = pool.submit(draw)
+        sent.set()
+        return future.result(TIMEOUT)
+
     with ThreadPoolExecutor(1) as pool:
-        futures = [pool.submit(seeded, 8), pool.submit(draw)]
-    assert [*(future.result() for future in futures), draw()] == numbers(8, 3)
+        pool.submit(lambda: (sent.wait(TIMEOUT), torch.manual_seed(8)))
+        assert [Worker(client).result()] == numbers(5, 1)
 
 
 @isolated()

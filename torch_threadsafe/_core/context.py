@@ -141,6 +141,8 @@ class Context:
         """Values that pass to nobody."""
         self.job = object()
         """Stands for the job that the thread is doing, or for the thread itself between jobs."""
+        self.earlier_job: Message | None = None
+        """What came with the job before."""
         self.recording: Block | None = None
         self.sent_at = 0
         self.on_exit: list[Callable[[], object]] = []
@@ -197,7 +199,7 @@ class Context:
             if blocks:
                 self._cover(block for block in blocks if block.context is self)
             self.receive(message, Via.JOB)
-            self.job = object()
+            self.job, self.earlier_job = object(), message
             return function(*args, **kwargs)
         finally:
             self.inherited, self.job = inherited, job

@@ -316,9 +316,18 @@ class Generator:
         if (
             self._history.overlapped_at <= known < message.known.get(self._history, 0)  # They take turns.
             or theirs.seeded_at > max(mine.seeded_at, mine.chosen_at, mine.drawn_at)
-            or (via is not Via.RESULT and not has_seeded and mine.seeded_at < message.sent_at)
+            or (via is not Via.RESULT and not has_seeded and self._is_stale(mine, context, message, via))
         ):
             context.streams = self._streams_of(context) | {self: theirs}
+
+    def _is_stale(self, mine: Stream, context: Context, message: Message, via: Via) -> bool:
+        """For a receiver that has not seeded. How soon a pool's thread got to the job before is no matter."""
+        if via is Via.JOB and (earlier := context.earlier_job):
+            if earlier.streams.get(self) is not message.streams.get(self):
+                return mine.seeded_at < message.sent_at or mine.seeded_at > earlier.sent_at
+            if earlier.sender == message.sender:  # Its jobs on one thread go on from each other.
+                return mine.seeded_at < message.known.get(self._history, 0)
+        return mine.seeded_at < message.sent_at
 
     def _prepare(self) -> Context:
         if contexts.is_threaded():
