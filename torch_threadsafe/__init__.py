@@ -9,10 +9,9 @@ use the compiler start: a trace that is already under way finishes unprotected.
 
 from . import _adapters, _patches  # noqa: F401  (importing a patch registers it)
 from ._background import compile_in_background, wait_for_compiles
-from ._core.context import carry_scope
 from ._errors import PatchError, ThreadSafetyWarning, UnsupportedError
 from ._registry import install, status, uninstall
-from ._scoped import scoped
+from ._scoped import carry_scope, scoped
 from ._stats import Stats, stats
 from ._status import PatchStatus, State, StepStatus
 

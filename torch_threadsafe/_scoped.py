@@ -1,12 +1,18 @@
-"""`scoped()`: a program's own block for what torch keeps for the whole process."""
+"""What a program can do with blocks: begin one of its own, and carry those in force to another thread."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
 
 import torch
 
+from ._core.context import here
 from ._patches.state import hand_swaps
 from ._registry import require
+
+_T = TypeVar("_T")
+_P = ParamSpec("_P")
 
 
 @contextmanager
@@ -29,3 +35,26 @@ def scoped(*, default_dtype: torch.dtype) -> Iterator[None]:
     require(hand_swaps.default_dtype, by="scoped()")
     with hand_swaps.dtype_block(default_dtype):
         yield
+
+
+def carry_scope(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Return a function that calls `function` as a job of the code here, on any thread.
+
+    Threads, pools and `queue.Queue` pass blocks and the random stream on by themselves. Use this where work
+    reaches another thread in some other way:
+
+        with torch.compiler.set_stance("force_eager"):
+            loop.call_soon_threadsafe(torch_threadsafe.carry_scope(job))
+            done.wait()
+
+    A block that has ended by the time of the call no longer applies.
+    """
+    if not callable(function):
+        raise TypeError(f"carry_scope() takes a function, not {type(function).__name__}")
+    message = here().send()
+
+    @functools.wraps(function, updated=())
+    def carried(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return here().run_job(message, function, *args, **kwargs)
+
+    return carried

@@ -28,7 +28,8 @@ from torch_threadsafe import (
 )
 from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker
 from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
-from torch_threadsafe._core.compile_lock import PATIENCE_VARIABLE, compile_lock
+from torch_threadsafe._core.compile_lock import compile_lock
+from torch_threadsafe._long_waits import PATIENCE_VARIABLE
 from torch_threadsafe._patch import PATCHES
 from torch_threadsafe._report import import_patched_modules
 from torch_threadsafe._stacks import current_frames, outwards_from

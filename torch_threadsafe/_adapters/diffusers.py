@@ -8,10 +8,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._core.attributes import own_setattr
-from .._core.slot import as_block
+from .._core.attributes import own_block, own_setattr
 from .._editing.edits import Edits
-from .._editing.rewrite import redirect, wrap_in_place
+from .._editing.rewrite import wrap_in_place
 from .._patches.state.hand_swaps import default_dtype, dtype_block, patch
 
 _MODELING = "diffusers.models.modeling_utils"
@@ -19,8 +18,7 @@ _MODELING = "diffusers.models.modeling_utils"
 
 @patch.step(f"{_MODELING}: no_init_weights.__wrapped__")
 def _diffusers_init(edits: Edits, modeling: ModuleType) -> None:
-    redirect(edits, modeling.no_init_weights.__wrapped__, {"setattr": own_setattr})
-    wrap_in_place(edits, modeling.no_init_weights.__wrapped__, as_block)
+    own_block(edits, modeling.no_init_weights, {"setattr": own_setattr})
 
 
 @patch.step(f"{_MODELING}: ModelMixin.from_pretrained.__wrapped__", needs=[default_dtype])

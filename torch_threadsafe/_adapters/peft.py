@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .._core.attributes import Global
-from .._core.slot import Slot, as_block
+from .._core.attributes import Global, own_block
+from .._core.slot import Slot
 from .._editing.edits import Edits
-from .._editing.rewrite import redirect, wrap_in_place
+from .._editing.rewrite import redirect
 from .._patches.state.hand_swaps import own_registration, patch
 
 
@@ -36,5 +36,4 @@ def _peft(edits: Edits, integrations: ModuleType) -> None:
     flags, on_device = {"_init_on_device": _Flags()}, integrations._init_on_device.__wrapped__
     redirect(edits, on_device, flags | {"setattr": set_factory})
     own_registration(edits, on_device)
-    redirect(edits, integrations._skip_init_on_device.__wrapped__, flags)
-    wrap_in_place(edits, integrations._skip_init_on_device.__wrapped__, as_block)
+    own_block(edits, integrations._skip_init_on_device, flags)

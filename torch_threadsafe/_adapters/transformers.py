@@ -19,13 +19,12 @@ from typing import Any
 
 import torch
 
-from .._core.attributes import Global, make_scoped, own, own_getattr, own_setattr
+from .._core.attributes import Global, make_scoped, own, own_block, own_getattr, own_setattr
 from .._core.compile_lock import compile_lock
 from .._core.locks import lock_of
-from .._core.slot import as_block
 from .._core.turns import Turns
 from .._editing.edits import Edits, subclasses
-from .._editing.rewrite import redirect, wrap_in_place
+from .._editing.rewrite import wrap_in_place
 from .._editing.source import code_tree
 from .._patch import Patch
 from .._patches.groundwork import MODULE_GLOBALS, OUR_FRAMES, SCOPES
@@ -62,11 +61,6 @@ _MODELING, _INITIALIZATION = "transformers.modeling_utils", "transformers.initia
 _ACCESSORS = {"getattr": own_getattr, "setattr": own_setattr}
 
 
-def _own_block(edits: Edits, manager: Any, targets: dict[str, Any]) -> None:
-    redirect(edits, manager.__wrapped__, targets)
-    wrap_in_place(edits, manager.__wrapped__, as_block)
-
-
 @loading.step(f"{_MODELING}: local_torch_dtype.__wrapped__", needs=[default_dtype])
 def _dtype(edits: Edits, modeling: ModuleType) -> None:
     def in_own_block(original: Callable[..., Iterator[None]], /, **arguments: Any) -> Iterator[None]:
@@ -78,26 +72,26 @@ def _dtype(edits: Edits, modeling: ModuleType) -> None:
 
 @loading.step(f"{_INITIALIZATION}: guard_torch_init_functions.__wrapped__")
 def _guarded_init(edits: Edits, initialization: ModuleType) -> None:
-    _own_block(edits, initialization.guard_torch_init_functions, _ACCESSORS)
+    own_block(edits, initialization.guard_torch_init_functions, _ACCESSORS)
 
 
 @loading.step(f"{_INITIALIZATION}: no_init_weights.__wrapped__", f"{_MODELING}: PreTrainedModel.init_weights")
 def _no_init(edits: Edits, initialization: ModuleType, modeling: ModuleType) -> None:
     method = {"PreTrainedModel.init_weights": own(modeling.PreTrainedModel, "init_weights")}
-    _own_block(edits, initialization.no_init_weights, _ACCESSORS | method)
+    own_block(edits, initialization.no_init_weights, _ACCESSORS | method)
 
 
 @loading.step(f"{_INITIALIZATION}: no_tie_weights.__wrapped__", f"{_MODELING}: PreTrainedModel.tie_weights")
 def _no_tying(edits: Edits, initialization: ModuleType, modeling: ModuleType) -> None:
     method = {"PreTrainedModel.tie_weights": own(modeling.PreTrainedModel, "tie_weights")}
-    _own_block(edits, initialization.no_tie_weights, method)
+    own_block(edits, initialization.no_tie_weights, method)
 
 
 @loading.step(f"{_INITIALIZATION}: meta_device_safe_creation_ops.__wrapped__", "torch: linspace")
 def _linspace(edits: Edits, initialization: ModuleType) -> None:
     # Not a dispatcher, which other threads' compiles would trace and guard on.
     targets = {"torch.linspace": Global(edits, torch, "linspace").attribute}
-    _own_block(edits, initialization.meta_device_safe_creation_ops, targets)
+    own_block(edits, initialization.meta_device_safe_creation_ops, targets)
 
 
 @loading.step(f"{_MODELING}: _is_quantized _is_ds_init_called")

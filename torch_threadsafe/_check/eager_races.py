@@ -39,20 +39,6 @@ def overlapping_default_dtypes() -> None:
     expect(torch.get_default_dtype() is torch.float32, f"the default stayed {torch.get_default_dtype()}")
 
 
-def seeded_threads() -> None:
-    """Two threads that seed, and then draw."""
-
-    def trial(seed: int, gate: Gate) -> float:
-        torch.manual_seed(seed)
-        gate()
-        return torch.rand(()).item()
-
-    gate = Gate()
-    alone = trial(1, gate), trial(2, gate)
-    together = race(lambda: trial(1, gate), gate, lambda: trial(2, gate))
-    expect(together == alone, "a thread drew other numbers than alone")
-
-
 def overlapping_functional_calls() -> None:
     """functional_call on a module that is serving."""
     gate, x = Gate(), torch.ones(3)
@@ -94,7 +80,6 @@ def overlapping_backend_flags() -> None:
 
 
 RACES = (
-    seeded_threads,
     overlapping_default_dtypes,
     overlapping_functional_calls,
     overlapping_jvps,

@@ -3,7 +3,6 @@
     context        Which blocks and streams are in force on a thread, and how hand-overs pass them on.
     slot           A value that depends on the context.
     attributes     Puts a slot in the place of a module's global, or of a function.
-    setting        A value for the whole process, which threads save, assign and put back by hand.
     turns          Callers that agree run together, and others wait.
     compile_lock   The turn of whatever traces or compiles. It is Dynamo's own lock.
     stream         The states of a random generator, and which of them a thread draws from.

@@ -10,19 +10,18 @@ Most are in place only while some block holds a value, and cost nothing otherwis
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sized
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
 from .._editing.edits import Edits
-from .._editing.rewrite import Attribute, functions_of, names_in, redirect
+from .._editing.rewrite import Attribute, functions_of, names_in, redirect, wrap_in_place
 from . import context
 from .compile_lock import compile_lock
 from .context import Block, here
-from .slot import PerThread, Slot
+from .slot import PerThread, Slot, as_block
 
 
 class ModuleWithSlots(ModuleType):
@@ -174,7 +173,7 @@ class _Function(Slot[Any]):
     """A function that some block has replaced. On a class this is the dispatcher: it adds no frame."""
 
     def __init__(self, target: Any, name: str) -> None:
-        super().__init__(inspect.getattr_static(target, name), self._take_out_if_unused)
+        super().__init__(inspect.getattr_static(target, name), self._refresh)
         self._target, self._name, self._inherited = target, name, name not in vars(target)
         self.as_read = getattr(target, name)  # differs for a static or class method
         self.for_dynamo = self.shared
@@ -205,21 +204,15 @@ class _Function(Slot[Any]):
         else:
             setattr(self._target, self._name, value)
 
-    def _take_out_if_unused(self) -> None:
+    def _refresh(self) -> None:
+        if compile_lock.held():  # then no other thread can be tracing
+            self.for_dynamo = self.get()
         if self.blocks:
             return
         if not self._inherited:
             self._write(self.shared)
         elif self._name in vars(self._target):
             delattr(self._target, self._name)
-
-
-class _Replacement(NamedTuple):
-    """The owner of a block that `own_setattr` began."""
-
-    target: Any
-    name: str
-    displaced: Any
 
 
 def own_getattr(target: Any, name: str) -> Any:
@@ -231,52 +224,16 @@ def own_getattr(target: Any, name: str) -> Any:
 
 
 def own_setattr(target: Any, name: str, value: Any) -> None:
-    """`setattr` as a block, which lasts until the caller sets the earlier value again."""
+    """`setattr` for code that a block records, or that runs in a `swapped` block for the same name."""
     with context.lock:
-        if (block := here().recording) is None and _end_replacement(target, name, value):
-            return
-        owner = _Replacement(target, name, own_getattr(target, name))
         slot = _Function.at(target, name) or _Function(target, name)
-        slot.set_in(block or Block(owner=owner), slot.shared if value is slot.as_read else value)
-        _tell_dynamo(slot)
+        slot.set(slot.shared if value is slot.as_read else value)
 
 
-def own_restore(target: Any, name: str, value: Any) -> None:
-    """`own_setattr` for the end of a replacement, which may have begun before install()."""
+def swapped(target: Any, name: str, value: Any) -> Block:
+    """Begin a block in which `target.name` is `value`."""
     with context.lock:
-        if not _end_replacement(target, name, value):
-            (own_setattr if _Function.at(target, name) else setattr)(target, name, value)
-
-
-def _end_replacement(target: Any, name: str, value: Any) -> bool:
-    for block in (caller := here()).blocks:
-        owner = block.owner
-        if type(owner) is _Replacement and owner.target is target and owner.name == name:
-            if owner.displaced is not value or block.context is not caller:
-                break
-            (slot,) = block.values
-            block.end()
-            _tell_dynamo(slot)
-            return True
-    return False
-
-
-def _tell_dynamo(slot: _Function) -> None:
-    if compile_lock.held():  # then no other thread can be tracing
-        slot.for_dynamo = slot.get()
-
-
-@contextmanager
-def swapped(target: Any, name: str, value: Any) -> Iterator[None]:
-    block = Block()
-    try:
-        block.record(own_setattr, target, name, value)
-        yield
-    finally:
-        slots = list(block.values)
-        block.end()
-        for slot in slots:
-            _tell_dynamo(slot)
+        return Block({_Function.at(target, name) or _Function(target, name): value})
 
 
 class _OwnValue(NamedTuple):
@@ -296,3 +253,9 @@ def own(target: Any, name: str) -> Attribute:
     """For `redirect`: turns reading and assigning `target.name` into `own_getattr` and `own_setattr`."""
     getattr(target, name)
     return Attribute(_OwnValue(target, name), "value")
+
+
+def own_block(edits: Edits, manager: Any, targets: dict[str, Any]) -> None:
+    """Make a `@contextmanager` a block, which holds what it assigns through the `redirect` to `targets`."""
+    redirect(edits, manager.__wrapped__, targets)
+    wrap_in_place(edits, manager.__wrapped__, as_block)

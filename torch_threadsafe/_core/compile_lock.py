@@ -9,24 +9,18 @@ and it takes the lock back before it goes on.
 """
 
 import dataclasses
-import logging
-import os
 import threading
 import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from .._stacks import format_stack
+from .._long_waits import patience_seconds, report_wait
 from .context import here, tick
 from .locks import after_fork, free_if_lost, new_lock
 
 _T = TypeVar("_T")
 
-log = logging.getLogger("torch_threadsafe")
-
-PATIENCE_VARIABLE = "TORCH_THREADSAFE_LOG_WAIT_SECONDS"
-_DEFAULT_PATIENCE = 30.0
 _LOOK_SECONDS = 0.5  # how often a waiting thread looks at the clock
 _RETRY_SECONDS = 0.01  # how soon it asks again for a lock that is lent to others
 
@@ -98,11 +92,11 @@ class CompileLock:
         return False
 
     def _wait(self) -> None:
-        start, patience = time.monotonic(), _patience()
+        start, patience = time.monotonic(), patience_seconds()
         while not self._take(min(_LOOK_SECONDS, max(patience, _RETRY_SECONDS))):
             if (waited := time.monotonic() - start) >= patience and self._reported is not self._turn:
                 self._reported = self._turn
-                _report(self._turn.thread, waited)
+                report_wait(self._turn.thread, waited)
         self.waits, self.seconds_waited = self.waits + 1, self.seconds_waited + time.monotonic() - start
 
     def lend(self, wait: Callable[[], _T], to: Callable[[], bool]) -> _T:
@@ -154,30 +148,5 @@ class CompileLock:
         self._loans = [loan for loan in self._loans if loan.turn.thread == threading.get_ident()]
 
 
-def _patience() -> float:
-    text = os.environ.get(PATIENCE_VARIABLE)
-    try:
-        return float(text) if text else _DEFAULT_PATIENCE
-    except ValueError:
-        log.warning("%s must be a number of seconds, not %r", PATIENCE_VARIABLE, text)
-        return _DEFAULT_PATIENCE
-
-
-def _report(holder: int, waited: float) -> None:
-    log.warning(
-        "Thread %r has waited %.0f s for the compile lock. It is held by thread %r, which is at:\n%s",
-        threading.current_thread().name,
-        waited,
-        next((thread.name for thread in threading.enumerate() if thread.ident == holder), holder),
-        format_stack(holder),
-    )
-
-
 compile_lock = CompileLock()
 after_fork(compile_lock._forget_lost_threads)
-
-
-def under_compile_lock(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A wrapper for `Edits.wrap`."""
-    with compile_lock:
-        return wrapped(*args, **kwargs)

@@ -12,17 +12,15 @@ ended it is over everywhere, whichever thread ended it and in whatever order.
 import atexit
 import contextvars
 import enum
-import functools
 import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .locks import after_fork, new_lock
 
 _T = TypeVar("_T")
-_P = ParamSpec("_P")
 
 tick = itertools.count(1).__next__
 """A clock that puts all events of the process in one order."""
@@ -293,29 +291,6 @@ def _become_main(context: Context) -> None:
     global main
     context.streams = context.streams if context.streams is not None else main.streams or {}
     context.ident, main, local.context = threading.get_ident(), context, context
-
-
-def carry_scope(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Return a function that calls `function` as a job of the code here, on any thread.
-
-    Threads, pools and `queue.Queue` pass blocks and the random stream on by themselves. Use this where work
-    reaches another thread in some other way:
-
-        with torch.compiler.set_stance("force_eager"):
-            loop.call_soon_threadsafe(torch_threadsafe.carry_scope(job))
-            done.wait()
-
-    A block that has ended by the time of the call no longer applies.
-    """
-    if not callable(function):
-        raise TypeError(f"carry_scope() takes a function, not {type(function).__name__}")
-    message = here().send()
-
-    @functools.wraps(function, updated=())
-    def carried(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        return here().run_job(message, function, *args, **kwargs)
-
-    return carried
 
 
 def _forget_lost_threads() -> None:

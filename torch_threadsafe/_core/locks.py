@@ -2,7 +2,8 @@
 
 Python raises a signal's exception as a function is entered, so an `__exit__` that is written in Python can
 be skipped, and its lock stays held. Every lock here is therefore a plain RLock, taken by `with`. Being
-re-entrant, it also admits a signal handler that interrupts its holder.
+re-entrant, it also admits a signal handler that interrupts its holder. Python 3.14 alone can raise between
+the taking of a lock and the start of its `with` block, which no library can prevent.
 """
 
 import os

@@ -16,7 +16,6 @@ import ctypes
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -53,33 +52,7 @@ class Fork:
             generator.leave(self)
 
 
-_forking: PerThread[Fork | None] = PerThread(None)  # while torch's code saves or restores for that fork
-
-
-def forked_call(function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-    """Call a function that saves the state first and restores it last."""
-    fork = Fork()
-    try:
-        with _forking.holding(fork):
-            return function(*args, **kwargs)
-    finally:
-        fork.end()
-
-
-def forked_block(manager: AbstractContextManager[Any]) -> Iterator[None]:
-    """The same for a context manager, as the generator of another. Any thread may leave it."""
-    fork = Fork()
-    try:
-        with _forking.holding(fork):
-            manager.__enter__()
-        try:
-            yield
-        finally:
-            fork.is_leaving = True
-            with _forking.holding(fork):
-                manager.__exit__(None, None, None)
-    finally:
-        fork.end()
+forking: PerThread[Fork | None] = PerThread(None)  # while torch's code saves or restores for that fork
 
 
 class Stream:
@@ -251,7 +224,7 @@ class Generator:
         with self.lock:
             stream = self._load(context)
             state: torch.Tensor = self.real.get_state()
-            if (fork := _forking.get()) is not None and self not in fork.origins:
+            if (fork := forking.get()) is not None and self not in fork.origins:
                 fork.origins[self] = stream
                 self._choose(context, stream.copy(stream.state, context, fork))
                 return state
@@ -273,7 +246,7 @@ class Generator:
             return state
 
     def restore(self, state: torch.Tensor) -> None:
-        if (fork := _forking.get()) is not None and fork.is_leaving and self in fork.origins:
+        if (fork := forking.get()) is not None and fork.is_leaving and self in fork.origins:
             return
         context = self._prepare()
         with self.lock:

@@ -76,6 +76,8 @@ class _Reads:
     def traced(self, source: Any, value: Any) -> None:
         if id(value) in self._originals:  # reached in another way than as the argument, which it would be too
             raise NeedsOriginals
+        if getattr(source, "member", "") == "__name__":  # torch 2.15 traces the name of the code instead
+            return
         self._first.setdefault(source, (value, self._look(value)))
         self.guarded(source, value)
 

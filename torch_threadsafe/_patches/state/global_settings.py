@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..._core.compile_lock import compile_lock, under_compile_lock
+from ..._core.compile_lock import compile_lock
 from ..._editing.edits import Edits
 from ..._editing.rewrite import redirect, wrap_in_place
 from ..._patch import Patch
@@ -53,7 +53,11 @@ def _set_default_dtype(edits: Edits, root: ModuleType) -> None:
 
 @patch.step("torch.backends.cuda: cuBLASModule.__setattr__")
 def _matmul_flags(edits: Edits, cuda_backend: ModuleType) -> None:
-    edits.wrap(cuda_backend.cuBLASModule, "__setattr__", under_compile_lock)
+    def assign(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with compile_lock:
+            return wrapped(*args, **kwargs)
+
+    edits.wrap(cuda_backend.cuBLASModule, "__setattr__", assign)
 
 
 def _between_compiles(already_holds: Callable[..., bool]) -> Callable[..., None]:

@@ -19,13 +19,13 @@ from ..._core.attributes import own, properties_of
 from ..._core.compile_lock import compile_lock
 from ..._core.context import Block, here
 from ..._core.locks import after_fork
-from ..._core.setting import Setting
 from ..._core.slot import Slot, as_block
 from ..._editing.edits import Edits, expect_parameters
 from ..._editing.rewrite import redirect, wrap_in_place
 from ..._patch import Patch
 from ..groundwork import LOCK, MODULE_GLOBALS, handover
 from .dtype_mode import DtypeMode, has_other_torch_function, real_default, use_mode
+from .setting import Setting
 
 patch = Patch(
     "hand_swaps",

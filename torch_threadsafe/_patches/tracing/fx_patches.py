@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..._core.attributes import make_per_thread, own_getattr, own_restore, own_setattr
+from ..._core.attributes import make_per_thread, own_getattr, swapped
 from ..._core.slot import PerThread
 from ..._editing.edits import Edits
 from ..._editing.rewrite import redirect, wrap_in_place
@@ -32,8 +32,17 @@ _passive: PerThread[bool | None] = PerThread(None)
 def _methods(edits: Edits, symbolic_trace: ModuleType) -> None:
     make_per_thread(edits, symbolic_trace, {"CURRENT_PATCHER": None})
     redirect(edits, symbolic_trace._Patcher.patch_method, {"getattr": _getattr})
-    redirect(edits, symbolic_trace._PatchedFnSetAttr.patch, {"setattr": own_setattr})
-    redirect(edits, symbolic_trace._PatchedFnSetAttr.revert, {"setattr": own_restore})
+    wrap_in_place(edits, symbolic_trace._PatchedFnSetAttr.patch, _begin)
+    wrap_in_place(edits, symbolic_trace._PatchedFnSetAttr.revert, _end)
+
+
+def _begin(original: Callable[..., None], /, self: Any) -> None:
+    if not (hasattr(self, "block") and self.block.is_open):  # FX can apply one twice
+        self.block = swapped(self.frame_dict, self.fn_name, self.new_fn)
+
+
+def _end(original: Callable[..., None], /, self: Any) -> None:
+    self.block.end() if hasattr(self, "block") else original(self)  # else it began before install()
 
 
 def _getattr(target: Any, name: str, *default: Any) -> Any:

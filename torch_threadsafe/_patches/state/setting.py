@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from .context import Context, History, here
-from .locks import new_lock
+from ..._core.context import Context, History, here
+from ..._core.locks import new_lock
 
 _UNREAD = object()
 
