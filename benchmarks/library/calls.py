@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.pool import ThreadPool
 
+import numpy
 import torch
 import torch.nn.functional as F
 from timing import in_a_process, medians, seconds_per_call
@@ -34,6 +35,10 @@ def by_hand(dtype):
     torch.set_default_dtype(dtype)
     yield
     torch.set_default_dtype(previous)
+
+
+class Identity(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: x.clone())
 
 
 def mlp():
@@ -82,6 +87,10 @@ def calls(installed):
         "fork_rng": within(lambda: torch.random.fork_rng(devices=[])),
         "checkpointed dropout": lambda: checkpoint(F.dropout, learning, use_reentrant=False).sum().backward(),
         "random.getstate": random.getstate,
+        "random.random": lambda: random.random(),
+        "numpy.random.rand": lambda: numpy.random.rand(),
+        "a hand-written Function": lambda: Identity.apply(learning),
+        "reading cudnn.enabled": lambda: torch.backends.cudnn.enabled,
         "functional_call": lambda: torch.func.functional_call(model, weights, x),
         "jvp": lambda: torch.func.jvp(torch.sin, (x,), (x,)),
         "autocast round a module": within(lambda: torch.autocast("cpu"), lambda: model(x)),
@@ -120,7 +129,7 @@ def prepare(installed, idle_threads):
 
 
 def idle(seeded):
-    torch.manual_seed(1)
+    torch.manual_seed(1), random.seed(1), numpy.random.seed(1)
     seeded.set()
     threading.Event().wait(3600)
 

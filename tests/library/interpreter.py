@@ -9,12 +9,14 @@ import contextlib
 import hashlib
 import itertools
 import queue
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 import torch._inductor.config
 from torch import nn
@@ -32,6 +34,7 @@ DEPTH = 3
 DTYPES = [torch.float32, torch.float64, torch.bfloat16]
 STANCES = ["default", "force_eager", "eager_on_recompile"]
 BACKENDS = [[SDPBackend.MATH], [SDPBackend.FLASH_ATTENTION], [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]]
+PRECISIONS = ["highest", "high", "medium"]
 FILLS = [lambda tensor, a, n=n: nn.init.constant_(tensor, n) for n in range(2)] + [nn.init.kaiming_uniform_]
 
 
@@ -88,6 +91,23 @@ def init_by_hand(fill):
     nn.init.kaiming_uniform_ = previous
 
 
+@contextlib.contextmanager
+def flags_by_hand(value):
+    previous = get_flags()
+    set_flags(bool(value), PRECISIONS[value])
+    yield
+    set_flags(*previous)
+
+
+def get_flags():
+    return torch.backends.cudnn.benchmark, torch.get_float32_matmul_precision()
+
+
+def set_flags(benchmark, precision):
+    torch.backends.cudnn.benchmark = benchmark
+    torch.set_float32_matmul_precision(precision)
+
+
 class Interpreter:
     def __init__(self, installed):
         self.config, self.scoped = torch._inductor.config, lambda dtype: default_dtype(dtype)
@@ -100,7 +120,7 @@ class Interpreter:
             self.config = SimpleNamespace(max_fusion_size=8)
             self.config.patch = lambda **options: mock.patch.multiple(self.config, **options)
             torch.nn.attention._sdpa_kernel_uses_priority = mock.Mock()
-        torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.recompile_limit = 128
         torch.fx.traceback._get_current_annotation = lambda: None  # torch 2.16 has a graph for each
         self.backend, self.x = Backend(), torch.ones(1)
         self.compiled = torch.compile(lambda x: x + 1, backend=self.backend)
@@ -111,7 +131,8 @@ class Interpreter:
 
     def warm_up_in(self, dtype):
         """A graph is for one real default and one mode. With all of them warm, only the stance decides."""
-        for real, grad in itertools.product(DTYPES, (True, False)):
+        for real, grad, precision in itertools.product(DTYPES, (True, False), PRECISIONS[:2]):
+            torch.set_float32_matmul_precision(precision)
             with default_dtype(real), torch.set_grad_enabled(grad):
                 self.compiled(self.x)
                 with self.scoped(dtype):
@@ -124,7 +145,8 @@ class Interpreter:
         torch.backends.cuda.enable_flash_sdp(True)
         torch._C._set_sdp_priority_order(self.order)
         self.config.max_fusion_size, nn.init.kaiming_uniform_ = 8, FILLS[-1]
-        torch.manual_seed(99)
+        torch.manual_seed(99), random.seed(99), np.random.seed(99)
+        set_flags(False, "highest")
         # Some for each depth, since a thread that waits for inner work cannot do it as well.
         self.pools = [[ThreadPoolExecutor(1) for _ in range(2)] for _ in range(DEPTH)]
         self.servers = [[Server() for _ in range(2)] for _ in range(DEPTH)]
@@ -153,6 +175,7 @@ class Interpreter:
                 "dtype": (str(torch.get_default_dtype()), str(torch.empty(0).dtype)),
                 "init": FILLS.index(nn.init.kaiming_uniform_),
                 "weight": self.model.weight.item(),
+                "flags": get_flags(),
                 "seed": torch.initial_seed(),
             }
         )
@@ -188,6 +211,7 @@ class Interpreter:
             "scoped": lambda: self.scoped(DTYPES[value]),
             "init by hand": lambda: init_by_hand(FILLS[value]),
             "mocked init": lambda: mock.patch("torch.nn.init.kaiming_uniform_", FILLS[value]),
+            "flags by hand": lambda: flags_by_hand(value),
             "state by hand": lambda: restoring_by_hand(value),
             "fork": lambda: torch.random.fork_rng(devices=[]),
         }[kind]()
@@ -209,6 +233,12 @@ class Interpreter:
                 nn.init.kaiming_uniform_ = FILLS[value]
             case "seed":
                 torch.manual_seed(value)
+            case "seed the others":
+                random.seed(value), np.random.seed(value)
+            case "draw from the others":
+                return [random.random, lambda: random.gauss(0, 1), np.random.randn][value]()
+            case "flags":
+                set_flags(bool(value), PRECISIONS[value])
             case "seed directly":
                 torch.default_generator.manual_seed(value)
             case "save":

@@ -17,9 +17,11 @@ BLOCKS = ["stance", "option", "sdpa", "sdpa order", "graph breaks", "annotation"
 BLOCKS += ["dtype by hand", "scoped", "init by hand", "mocked init", *["state by hand", "fork"] * 2]
 CALLS = ["stance", "kept stance", "option", "sdpa", "dtype", "init", "build", "checkpoint", "functional_call"]
 CALLS += [*["draw"] * 5, *["save", "seed", "restore"] * 2, "seed directly", "restore a copy"]
+BLOCKS += ["flags by hand"]
+CALLS += ["flags", "seed the others", *["draw from the others"] * 2]
 CARRIERS = ["thread", "old pool", "old pool", "new pool", "thread pool", "task", "to_thread", "backward"]
 CARRIERS += ["generator", "queue", "queue"]
-SEEDINGS = {"seed", "seed directly", "restore", "restore a copy", "state by hand"}
+SEEDINGS = {"seed", "seed directly", "seed the others", "restore", "restore a copy", "state by hand"}
 NESTING = 5
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.func import functional_call
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrize
 
 from torch_threadsafe._check import eager_races
@@ -299,12 +300,41 @@ def test_parameters_used_compiled_and_eagerly():
     worker, end = Worker(eager), time.monotonic() + 2
     while time.monotonic() < end:
         faulthandler.dump_traceback_later(5, exit=True)  # a freeze holds the GIL
-        compiled(weights)
+        compiled(weights), Double.apply(*weights)
         time.sleep(1e-4)
     compiled(weights).sum().backward()
     done.append(True)
     worker.result()
     torch.testing.assert_close(weights[0].grad, 2 * torch.ones(1).cos())
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, *weights):
+        return 2 * torch.cat(weights)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return tuple(2 * gradient[:, None])
+
+
+double = Double.apply
+
+
+@as_on_stock
+def test_a_hand_written_function_beside_a_thread_is_still_traced_and_shows_modes_nothing_new():
+    older_thread()
+    weight = nn.Parameter(torch.ones(1))
+    for call in (lambda w: Double.apply(w), lambda w: double(w)):
+        graph = make_fx(call)(weight).graph
+        assert [node.target.__name__ for node in graph.nodes if node.op == "call_function"] == [
+            "cat.default",
+            "mul.Tensor",
+        ]
+        torch.compile(call, backend="aot_eager", fullgraph=True)(weight).backward()
+    assert weight.grad == 4
+    torch.compile(Double.apply, backend=(backend := Backend()))(weight)
+    assert backend.runs == 1
 
 
 @as_on_stock

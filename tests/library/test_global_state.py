@@ -1,19 +1,17 @@
 """Races on process-wide settings and the flags of tracing modes."""
 
 import contextlib
-import warnings
+import functools
 
-import pytest
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_threadsafe
-from torch_threadsafe import ThreadSafetyWarning
 from torch_threadsafe._check.harness import Gate, race
-from torch_threadsafe._check.races import Net, compile_held_in_backend
+from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
 
-from .support import as_on_stock, beside, cured_by, each_cured_by, isolated, overlap
+from .support import as_on_stock, beside, cured_by, each_cured_by, isolated, older_thread, overlap
 
 X = torch.ones(3)
 
@@ -136,20 +134,102 @@ def test_objects_that_a_warm_call_hands_to_its_graph():
     )
 
 
-@cured_by("limits.compiled_autograd", "DID NOT WARN")
-def test_compiled_autograd_beside_other_threads_warns():
-    def backward(pause):
+@cured_by("limits.compiled_autograd", "was compiled|within another")
+def test_compiled_autograd_beside_other_threads():
+    def gradient(pause=int):
         x = torch.ones(3, requires_grad=True)
-        with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
-            pause()
-            x.sin().sum().backward()
-        assert torch.equal(x.grad, X.cos())
+        x.register_hook(lambda gradient: (pause(), gradient)[1])
+        x.sin().sum().backward()
+        return x.grad
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ThreadSafetyWarning)
-        backward(lambda: None)
-        gate = Gate()
-        race(lambda: backward(gate), gate, lambda: X + 1)
-    gate = Gate()
-    with pytest.warns(ThreadSafetyWarning, match="compiled autograd"):
-        race(lambda: backward(gate), gate, torch.ones(1, requires_grad=True).sum().backward)
+    def compiled(before=int, during=int):
+        def compiler(graph):
+            graphs.append(graph)
+            return graph
+
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            before()
+            return gradient(during)
+
+    gate, graphs = Gate(), []
+    held = gate.hold(lambda: compiled(before=gate))
+    assert torch.equal(gradient(), X.cos()) and not graphs, "the plain pass was compiled"
+    assert not torch._dynamo.compiled_autograd.compiled_autograd_enabled
+    gate.open()
+    assert torch.equal(held.result(), X.cos()) and len(graphs) == 1
+    for first in (gradient, lambda gate: compiled(during=gate)):
+        for second in (gradient, compiled):
+            gate = Gate()
+            results = race(functools.partial(first, gate), gate, second, may_wait=True)
+            assert all(torch.equal(result, X.cos()) for result in results)
+
+
+@as_on_stock
+def test_compiled_autograd_round_a_compiled_model():
+    model, backend = Net(), Backend()
+    expected = torch.autograd.grad(model(X).sum(), model.first.weight)[0]
+    loss = torch.compile(model, backend="aot_eager")(X).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend, fullgraph=True)):
+        loss.backward()
+    model(X).sum().backward()
+    assert backend.runs == 1 and torch.allclose(model.first.weight.grad, 2 * expected)
+
+
+def attribute(owner, name):
+    return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
+
+
+BY_HAND = {
+    "settings.use_deterministic_algorithms": [
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, True)
+    ],
+    "settings.set_float32_matmul_precision": [
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "medium")
+    ],
+    "settings.matmul_flags": [
+        (*attribute(torch.backends.cuda.matmul, "allow_tf32"), True),
+        (*attribute(torch.backends.mkldnn.conv, "fp32_precision"), "bf16"),
+    ],
+    "settings.backend_flags": [
+        (*attribute(torch.backends.mkldnn, "enabled"), False),
+        (*attribute(torch.backends.cudnn, "benchmark"), True),
+        (*attribute(torch.backends, "fp32_precision"), "tf32"),
+    ],
+}
+
+
+@each_cured_by(BY_HAND, "it stuck")
+def test_a_flag_that_is_restored_by_hand_does_not_stick(step):
+    @contextlib.contextmanager
+    def by_hand(read, write, value):
+        previous = read()
+        write(value)
+        yield
+        write(previous)
+
+    for read, write, value in BY_HAND[step]:
+        before = read()
+        overlap(functools.partial(by_hand, read, write, value))
+        assert read() == before, "it stuck"
+
+
+@as_on_stock
+def test_a_flag_that_was_not_read_is_simply_assigned():
+    cudnn, elsewhere = torch.backends.cudnn, older_thread()
+    cudnn.benchmark = True
+    elsewhere(lambda: setattr(cudnn, "benchmark", True))
+    cudnn.benchmark = False
+    assert not cudnn.benchmark
+
+
+@as_on_stock
+def test_compiled_code_reads_the_flags():
+    def flags(x):
+        backends, deterministic = torch.backends, torch.are_deterministic_algorithms_enabled()
+        return x + backends.cudnn.benchmark + backends.cuda.matmul.allow_tf32 + deterministic
+
+    compiled = torch.compile(flags, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(X), X)
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+    torch.use_deterministic_algorithms(True)
+    assert torch.equal(compiled(X), X + 3)

@@ -31,6 +31,7 @@ from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
 from torch_threadsafe._core.compile_lock import compile_lock
 from torch_threadsafe._long_waits import PATIENCE_VARIABLE
 from torch_threadsafe._patch import PATCHES
+from torch_threadsafe._patches import forks
 from torch_threadsafe._report import import_patched_modules
 from torch_threadsafe._stacks import current_frames, outwards_from
 
@@ -44,6 +45,7 @@ def snapshot():
     names = {name for patch in PATCHES.values() for step in patch.all_steps() for name in step.touches}
     names |= {"builtins", "math", "random", "importlib._bootstrap", "torch._C", "torch._C._dynamo.eval_frame"}
     found = {f"CUDA's queued call {n}": call for n, call in enumerate(torch.cuda._queued_calls)}
+    found |= {f"repair {n} after a fork": repair for n, repair in enumerate(forks._repairs)}
 
     def note(path, value):
         found[path] = value
@@ -302,7 +304,7 @@ STANDARD_LIBRARY = {
     "multiprocessing.spawn": "get_preparation_data",
     "selectors": f"{selectors.DefaultSelector.__name__}.select",
     "importlib._bootstrap": "_ModuleLock.acquire _ModuleLock.release",
-    "random": "Random.getstate Random.setstate",
+    "random": "Random.getstate Random.setstate Random.seed",
 }
 
 

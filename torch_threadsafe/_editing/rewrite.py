@@ -88,8 +88,10 @@ def redirect(edits: Edits, function: Any, targets: Mapping[str, object]) -> None
     edits.on_undo(lambda: _redirected.__setitem__(function, before))
 
 
-def wrap_in_place(edits: Edits, function: Any, wrapper: Callable[..., Any], *, rare: bool = False) -> None:
-    """Make `function` call `wrapper(original, ...)`, with its arguments by keyword where Python allows.
+def wrap_in_place(edits: Edits, function: Any, wrapper: Callable[..., Any], *, rare: bool = False) -> Any:
+    """Make `function` call `wrapper(original, ...)`, and return `original`.
+
+    The arguments come by keyword where Python allows.
 
     A function that warns is recompiled, which takes milliseconds. For a `rare` one, which most programs never
     call and Dynamo never traces, that waits for the first call.
@@ -114,6 +116,7 @@ def wrap_in_place(edits: Edits, function: Any, wrapper: Callable[..., Any], *, r
             _bind(function, f"{label}_wrapper", functools.partial(_first_call, function, label, wrapper))
         else:
             keep_warning_location(edits, original)
+    return original
 
 
 def _first_call(function: FunctionType, label: str, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:

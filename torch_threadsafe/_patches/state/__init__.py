@@ -2,10 +2,10 @@
 
 from . import (
     backend_flags,
+    compiled_autograd,
     compiler_options,
     global_settings,
     hand_swaps,
-    incurable_races,
     mode_flags,
     scoped_switches,
     sdpa_kernel,

@@ -35,6 +35,8 @@ class RealDefault:
                 return dtype
 
     def set(self, dtype: torch.dtype) -> None:
+        if dtype is self.get():  # Only a change comes with the lock.
+            return
         if self._hidden is None:
             _set_real(dtype)
         else:

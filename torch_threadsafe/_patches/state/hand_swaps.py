@@ -163,13 +163,13 @@ def _cover_backward(engine: Callable[..., Any]) -> Callable[..., Any]:
     needs=[handover.autograd],
 )
 def default_dtype(edits: Edits, root: ModuleType) -> None:
-    setting, real = Setting(real_default.get, real_default.set, compile_lock), root._C.get_default_dtype
+    setting, real = Setting(real_default.get, compile_lock), root._C.get_default_dtype
 
     @functools.wraps(real)
     def get_default_dtype() -> Any:
         if torch.compiler.is_dynamo_compiling():  # It cannot trace a slot, but it traces the mode.
             return torch.empty(0).dtype
-        return _dtype.get() or setting.get()
+        return _dtype.get() or setting.note_read(real_default.get())
 
     def set_default_dtype(original: Callable[[Any], None], /, dtype: Any) -> None:
         if torch.compiler.is_dynamo_compiling() or not any(dtype is known for known in DTYPES):
@@ -177,7 +177,7 @@ def default_dtype(edits: Edits, root: ModuleType) -> None:
         elif _dtype.blocks and (block := _dtype.holder()) is not None:
             _assign_in(block, dtype)
         elif not (compile_lock.held() and dtype is real_default.get()):  # as every compile does when it ends
-            setting.assign(dtype)
+            setting.assign(dtype, real_default.set)
 
     def set_default_tensor_type(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         if (block := _dtype.holder()) is None:
@@ -223,10 +223,10 @@ def _init_functions(edits: Edits, init: ModuleType) -> None:
 
         def __init__(self, name: str) -> None:
             self._name = name
-            self._setting = Setting(lambda: state.get(name), functools.partial(state.__setitem__, name))
+            self._setting = Setting(lambda: state.get(name))
 
         def __set__(self, module: ModuleType, value: Any) -> None:
-            self._setting.assign(value)
+            self._setting.assign(value, functools.partial(state.__setitem__, self._name))
 
         def __delete__(self, module: ModuleType) -> None:
             del state[self._name]

@@ -7,11 +7,12 @@ only its own assignment. If the threads have taken turns since, it simply assign
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from ..._core.context import Context, History, here
+from ..._core.context import Context, History, here, local
 from ..._core.locks import new_lock
 
+_T = TypeVar("_T")
 _UNREAD = object()
 
 
@@ -37,17 +38,17 @@ class _Thread:
                 return self.assignments[place:]
         return []
 
-    def note(self, value: Any, displaced: Any, now: int, taken_back: list[_Assignment]) -> None:
+    def note(self, value: Any, unread: tuple[Any, ...], now: int, taken_back: list[_Assignment]) -> None:
         """An inner block can assign the value that an outer one will put back, and look like its end.
 
         That shows when it puts its own value back. The outer block is then open again.
         """
-        (read, doubted), before = self._doubt, (displaced if self.read is _UNREAD else self.read,)
+        (read, doubted), before = self._doubt, unread if self.read is _UNREAD else (self.read,)
         if taken_back:
             del self.assignments[-len(taken_back) :]
         elif value is read and doubted:
             *outer, last = doubted
-            self.assignments += [*outer, _Assignment(now, (*before, last.before[-1]), last.since)]
+            self.assignments += [*outer, _Assignment(now, (*before, *last.before[-1:]), last.since)]
         else:
             self.assignments.append(_Assignment(now, before, now))
         self._doubt, self.read = (self.read, taken_back), _UNREAD
@@ -57,31 +58,35 @@ class Setting:
     """Values are told apart by identity.
 
     Args:
-        read, write: Access to the real value.
+        read: Gives the real value.
         changing: Entered round a write that changes it.
+        sees_reads: Whether every read goes through `get`. If not, a thread is taken to have read the value
+            that it displaces.
     """
 
     def __init__(
         self,
         read: Callable[[], Any],
-        write: Callable[[Any], object],
         changing: AbstractContextManager[Any] | None = None,
+        sees_reads: bool = False,
     ) -> None:
-        self._read, self._write, self._changing = read, write, changing or nullcontext()
+        self._read, self._changing, self._sees_reads = read, changing or nullcontext(), sees_reads
         self._lock, self._history = new_lock(), History()
         self._values: dict[int, Any] = {}  # Those not taken back, by their time. The last is in force.
 
-    def get(self) -> Any:
-        """Read the value for a caller that may put it back later."""
-        self._thread(here()).read = value = self._read()
+    def note_read(self, value: _T) -> _T:
+        """The caller has read `value`, and may put it back later."""
+        context = local.context or here()
+        (context.own.get(self) or self._thread(context)).read = value
         return value
 
-    def assign(self, value: Any) -> None:
-        if not self._assign(value, may_change=False):
+    def assign(self, value: Any, write: Callable[[Any], object]) -> None:
+        """Call `write` with the value that is to be in force, even if it is so already."""
+        if not self._assign(value, write, may_change=False):
             with self._changing:
-                self._assign(value, may_change=True)
+                self._assign(value, write, may_change=True)
 
-    def _assign(self, value: Any, may_change: bool) -> bool:
+    def _assign(self, value: Any, write: Callable[[Any], object], may_change: bool) -> bool:
         context = here()
         with self._lock:
             current, history = self._read(), self._history
@@ -99,14 +104,15 @@ class Setting:
                 for assignment in taken_back:
                     values.pop(assignment.made_at, None)
                 outcome = _newest(values) if values else value
-            if outcome is not current:
-                if not may_change:
-                    return False
-                self._write(outcome)
+            if outcome is not current and not may_change:
+                return False
+            write(outcome)
             now = history.note(context)
+            if not taken_back and thread.assignments and not thread.assignments[-1].before:
+                values.pop(thread.assignments.pop().made_at, None)  # or repeated ones would pile up
             if not (taken_back and values and _newest(values) is outcome):
                 values[now] = outcome
-            thread.note(value, current, now, taken_back)
+            thread.note(value, () if self._sees_reads else (current,), now, taken_back)
             self._values = values
             return True
 
