@@ -1,23 +1,31 @@
 """What a program can do with blocks: begin one of its own, and carry those in force to another thread."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from ._core.context import here
-from ._patches.state import hand_swaps
+from ._patches.state import backend_flags, divided_flags, hand_swaps
 from ._registry import require
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
+_PRECISIONS = ("highest", "high", "medium")
 
 
 @contextmanager
-def scoped(*, default_dtype: torch.dtype) -> Iterator[None]:
-    """A block, or a decorator, with a default dtype that other threads do not get.
+def scoped(
+    *,
+    default_dtype: torch.dtype | None = None,
+    matmul_precision: str | None = None,
+    cudnn: Mapping[str, Any] | None = None,
+    mkldnn: Mapping[str, Any] | None = None,
+) -> Iterator[None]:
+    """A block, or a decorator, with settings that other threads do not get.
 
         with torch_threadsafe.scoped(default_dtype=torch.bfloat16):
             model = Model()
@@ -25,15 +33,34 @@ def scoped(*, default_dtype: torch.dtype) -> Iterator[None]:
     Like torch's own blocks, it covers its thread and follows hand-overs until it ends. This calls `install()`
     if nobody has.
 
+    Args:
+        default_dtype: As for `torch.set_default_dtype`.
+        matmul_precision: As for `torch.set_float32_matmul_precision`.
+        cudnn: Arguments of `torch.backends.cudnn.flags`. Unlike there, the other flags keep their values.
+        mkldnn: The same for `torch.backends.mkldnn.flags`.
+
     Raises:
-        TypeError: torch does not take that dtype as its default.
-        UnsupportedError: The patch `hand_swaps` was skipped, or does not recognise this torch.
+        TypeError: torch does not take that dtype as its default, or has no such flag.
+        ValueError: torch has no such precision.
+        UnsupportedError: The patch that a setting needs was skipped, or does not recognise this torch.
     """
-    if not any(default_dtype is dtype for dtype in hand_swaps.DTYPES):
-        known = ", ".join(map(str, hand_swaps.DTYPES))
-        raise TypeError(f"scoped() takes one of {known} as default_dtype, not {default_dtype!r}")
-    require(hand_swaps.default_dtype, by="scoped()")
-    with hand_swaps.dtype_block(default_dtype):
+    with ExitStack() as blocks:
+        if default_dtype is not None:
+            if not any(default_dtype is dtype for dtype in hand_swaps.DTYPES):
+                known = ", ".join(map(str, hand_swaps.DTYPES))
+                raise TypeError(f"scoped() takes one of {known} as default_dtype, not {default_dtype!r}")
+            require(hand_swaps.default_dtype, by="scoped()")
+            blocks.enter_context(hand_swaps.dtype_block(default_dtype))
+        if matmul_precision is not None:
+            if matmul_precision not in _PRECISIONS:
+                raise ValueError(f"matmul_precision is one of {_PRECISIONS}, not {matmul_precision!r}")
+            require(backend_flags.flags, by="scoped()")
+            blocks.enter_context(divided_flags.precision_block(matmul_precision))
+        for flags, wanted in ((torch.backends.cudnn.flags, cudnn), (torch.backends.mkldnn.flags, mkldnn)):
+            if wanted:
+                require(backend_flags.flags, by="scoped()")
+                unchanged = dict.fromkeys(inspect.signature(flags).parameters)
+                blocks.enter_context(flags(**{**unchanged, **wanted}))
         yield
 
 

@@ -101,6 +101,8 @@ def calls(installed):
         "config.patch": within(lambda: torch._dynamo.config.patch(verbose=False)),
         "sdpa_kernel": within(lambda: sdpa_kernel(SDPBackend.MATH)),
         "attention, after sdpa_kernel": lambda: F.scaled_dot_product_attention(q, q, q),
+        "mkldnn.flags": within(lambda: torch.backends.mkldnn.flags(allow_tf32=None)),
+        "mm, after mkldnn.flags": lambda: torch.mm(q[0, 0], q[0, 0].T),
         "Queue put and get": lambda: (items.put(1), items.get()),
     }
     return {

@@ -99,6 +99,14 @@ def flags_by_hand(value):
     set_flags(*previous)
 
 
+@contextlib.contextmanager
+def precision_by_hand(precision):
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    yield
+    torch.set_float32_matmul_precision(previous)
+
+
 def get_flags():
     return torch.backends.cudnn.benchmark, torch.get_float32_matmul_precision()
 
@@ -111,9 +119,11 @@ def set_flags(benchmark, precision):
 class Interpreter:
     def __init__(self, installed):
         self.config, self.scoped = torch._inductor.config, lambda dtype: default_dtype(dtype)
+        self.precision = precision_by_hand
         if installed:
             torch_threadsafe.install()
             self.scoped = lambda dtype: torch_threadsafe.scoped(default_dtype=dtype)
+            self.precision = lambda precision: torch_threadsafe.scoped(matmul_precision=precision)
         elif TORCH >= (2, 12):
             # These releases keep options, and one flag of sdpa_kernel, from other threads and fail to end
             # their blocks there. install() gives what torch 2.11 does, so the reference is a plain global.
@@ -123,6 +133,7 @@ class Interpreter:
         torch._dynamo.config.recompile_limit = 128
         torch.fx.traceback._get_current_annotation = lambda: None  # torch 2.16 has a graph for each
         self.backend, self.x = Backend(), torch.ones(1)
+        self.matrix = torch.linspace(0, 1, 32 * 32).view(32, 32)
         self.compiled = torch.compile(lambda x: x + 1, backend=self.backend)
         for dtype in DTYPES:
             Worker(lambda dtype=dtype: self.warm_up_in(dtype)).result()
@@ -131,6 +142,7 @@ class Interpreter:
 
     def warm_up_in(self, dtype):
         """A graph is for one real default and one mode. With all of them warm, only the stance decides."""
+        torch._dynamo.config.recompile_limit = 128  # Stock torch keeps it per thread.
         for real, grad, precision in itertools.product(DTYPES, (True, False), PRECISIONS[:2]):
             torch.set_float32_matmul_precision(precision)
             with default_dtype(real), torch.set_grad_enabled(grad):
@@ -176,6 +188,8 @@ class Interpreter:
                 "init": FILLS.index(nn.init.kaiming_uniform_),
                 "weight": self.model.weight.item(),
                 "flags": get_flags(),
+                "backends": (torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
+                "product": (self.matrix @ self.matrix).sum().item(),
                 "seed": torch.initial_seed(),
             }
         )
@@ -212,6 +226,9 @@ class Interpreter:
             "init by hand": lambda: init_by_hand(FILLS[value]),
             "mocked init": lambda: mock.patch("torch.nn.init.kaiming_uniform_", FILLS[value]),
             "flags by hand": lambda: flags_by_hand(value),
+            "cudnn": lambda: torch.backends.cudnn.flags(benchmark=bool(value)),
+            "mkldnn": lambda: torch.backends.mkldnn.flags(enabled=bool(value), allow_tf32=None),
+            "precision": lambda: self.precision(PRECISIONS[value]),
             "state by hand": lambda: restoring_by_hand(value),
             "fork": lambda: torch.random.fork_rng(devices=[]),
         }[kind]()

@@ -72,9 +72,10 @@ def test_overlapping_backend_flags():
     survives_an_overlap(backends.mkldnn.flags, lambda: backends.mkldnn.enabled)
     survives_an_overlap(backends.nnpack.flags, torch._C._get_nnpack_enabled)
     survives_an_overlap(lambda: backends.flags("tf32"), lambda: backends.fp32_precision)
-    with pytest.warns(ThreadSafetyWarning, match="different settings"):
-        overlap(backends.cudnn.flags, lambda: backends.cudnn.flags(benchmark=True))
+    overlap(backends.cudnn.flags, lambda: backends.cudnn.flags(benchmark=True))
     assert (backends.cudnn.enabled, backends.cudnn.benchmark) == (True, False)
+    with pytest.warns(ThreadSafetyWarning, match="different settings"):
+        overlap(backends.opt_einsum.flags, lambda: backends.opt_einsum.flags(enabled=False))
 
 
 @cured_by("backend_flags.fuser", "lost in the block")

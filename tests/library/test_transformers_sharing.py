@@ -71,6 +71,24 @@ def test_shared_rotary_embedding():
 
 
 @isolated()
+def test_a_compiled_longrope_embedding_leaves_the_shared_frequencies_alone():
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    def watching(graph, _):
+        return lambda *inputs: (graph(*inputs), seen.append(embedding.inv_freq.clone()))[0]
+
+    factors = {"short_factor": [1.0] * 2, "long_factor": [4.0] * 2, "original_max_position_embeddings": 4}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, **factors}
+    embedding, seen = LlamaRotaryEmbedding(tiny_config(rope_parameters=rope, head_dim=4)), []
+    long, short = ((torch.ones(1), torch.arange(length)[None]) for length in (8, 2))
+    alone, _ = embedding(*long), embedding(*short)
+    shared = embedding.inv_freq.clone()
+    torch.testing.assert_close(torch.compile(lambda: embedding(*long), backend=watching)(), alone)
+    # Older releases break the graph, and then run under the embedding's lock.
+    assert len(seen) > 1 or torch.equal(seen[0], shared), "another prompt could get these frequencies"
+
+
+@isolated()
 def test_hidden_states_of_a_model_with_graph_breaks():
     """transformers uses its one global collector only within one graph, where no thread can reach it."""
     from transformers import LlamaModel

@@ -155,13 +155,29 @@ def _rotary_frequencies(edits: Edits, rope: ModuleType) -> None:
 def _in_turns(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            if "longrope" in str(self.rope_type) and "dynamic" not in str(self.rope_type):
+                return _on_own_frequencies(forward, self, *args, **kwargs)
+            return forward(self, *args, **kwargs)  # Dynamic scaling breaks the graph, so it gets the lock.
         # The lock's holder may need to compile, so one who is tracing must not wait for it.
-        if torch.compiler.is_dynamo_compiling() or not _depends_on_length(self) or compile_lock.held():
+        if not _depends_on_length(self) or compile_lock.held():
             return forward(self, *args, **kwargs)
         with lock_of(self):
             return forward(self, *args, **kwargs)
 
     return wrapper
+
+
+def _on_own_frequencies(forward: Callable[..., Any], embedding: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Only ever traced. The graph then writes to copies, and the module's buffers never change."""
+    shared = {name: buffer for name, buffer in embedding._buffers.items() if name.endswith("inv_freq")}
+    try:
+        for name, buffer in shared.items():
+            embedding._buffers[name] = buffer.clone()
+        return forward(embedding, *args, **kwargs)
+    finally:
+        for name, buffer in shared.items():
+            embedding._buffers[name] = buffer
 
 
 def _depends_on_length(embedding: Any) -> bool:

@@ -1,10 +1,11 @@
 """`cudnn.flags()`, `detect_anomaly()` and their like save a C++ global, set it and restore it.
 
-That is right only if blocks end in the reverse of the order in which they began. Otherwise the first to end
-takes the setting away from the second, which then restores the first one's for good. Here a block that ends
-early leaves its restoring to the end of those that began after it, so torch always sees them nested.
+The setting reaches every thread. And if blocks do not end in the reverse of the order in which they began,
+the first to end takes the setting away from the second, which then restores the first one's for good.
 
-The setting itself stays process-wide: the operators that read it cannot be told apart by thread.
+Here the backends' blocks cover only their own work: see `divided_flags.py`. The other settings are read all
+over torch, so they stay process-wide. For those, a block that ends early leaves its restoring to the end of
+the blocks that began after it, so torch always sees them nested.
 """
 
 import functools
@@ -23,12 +24,14 @@ from ..._editing.edits import Edits
 from ..._editing.rewrite import wrap_in_place
 from ..._errors import ThreadSafetyWarning
 from ..._patch import Patch
-from ..groundwork import OUR_FRAMES
+from ..groundwork import LOCK
+from . import divided_flags
+from .operators import DISPATCHER
 
 patch = Patch(
     "backend_flags",
-    "overlapping flags() and anomaly blocks leave the settings as they were",
-    uses=OUR_FRAMES,
+    "a backend's flags() block covers its own work, and overlapping anomaly blocks end properly",
+    uses=LOCK,
 )
 
 
@@ -94,13 +97,37 @@ def _nest_generator(edits: Edits, manager: Any) -> None:
     wrap_in_place(edits, manager.__wrapped__, flags)
 
 
-_BACKENDS = ("", ".cudnn", ".mkldnn", ".nnpack", ".miopen", ".opt_einsum")
+def _divide(edits: Edits, backend: Any) -> None:
+    own = (divided_flags.flags_of(backend),)
+
+    def divided(original: Callable[..., Iterator[None]], arguments: dict[str, Any]) -> Iterator[None]:
+        precisions = {arguments.get("fp32_precision"), getattr(backend, "fp32_precision", None)}
+        guarded = not precisions <= {None, "none"}  # cuBLAS inherits its own from these
+        operators: tuple[str, ...] = divided_flags.LAYERS
+        if guarded or backend is torch.backends.mkldnn:
+            operators += divided_flags.PRODUCTS
+        with divided_flags.block(contextmanager(original)(**arguments), own, operators, guarded=guarded):
+            yield
+
+    def flags(original: Callable[..., Iterator[None]], /, **arguments: Any) -> Iterator[None]:
+        return original(**arguments) if torch.compiler.is_dynamo_compiling() else divided(original, arguments)
+
+    wrap_in_place(edits, backend.flags.__wrapped__, flags)
 
 
-@patch.step(*(f"torch.backends{name}: flags.__wrapped__" for name in _BACKENDS))
-def _flags(edits: Edits) -> None:
-    for name in _BACKENDS:
-        _nest_generator(edits, functools.reduce(getattr, name.split(".")[1:], torch.backends).flags)
+_BACKENDS = ("cudnn", "mkldnn", "nnpack", "miopen")
+
+
+@patch.step(
+    "torch.backends: flags.__wrapped__ set_flags opt_einsum.flags.__wrapped__",
+    *(f"torch.backends.{name}: flags.__wrapped__ set_flags" for name in _BACKENDS),
+    "torch._C: _get_nnpack_enabled _get_fp32_precision_getter _set_fp32_precision_setter",
+    *DISPATCHER,
+)
+def flags(edits: Edits) -> None:
+    for backend in (torch.backends, *(getattr(torch.backends, name) for name in _BACKENDS)):
+        _divide(edits, backend)
+    _nest_generator(edits, torch.backends.opt_einsum.flags)
 
 
 @patch.step("torch.jit._fuser: fuser.__wrapped__")

@@ -22,6 +22,8 @@ from ..._editing.edits import Edits, expect_parameters
 from ..._editing.rewrite import redirect, wrap_in_place
 from ..._patch import Patch
 from ..groundwork import LOCK
+from . import divided_flags
+from .divided_flags import open_levels
 from .setting import Setting
 
 patch = Patch(
@@ -31,6 +33,7 @@ patch = Patch(
 )
 
 _Call = Callable[..., Any]
+_UNREAD = object()
 
 
 def _one_of_a_kind(value: Any) -> Any:
@@ -49,12 +52,25 @@ def _setting(read: _Call, waits: bool = True) -> Setting:
 
 def _assign(setting: Setting, value: Any, write: _Call) -> None:
     """What a compile sets, it puts back."""
-    write(value) if compile_lock.held() else setting.assign(_one_of_a_kind(value), write)
+    if compile_lock.held():
+        divided_flags.call(write, value) if open_levels else write(value)
+    elif open_levels:
+        assign = functools.partial(setting.assign, _one_of_a_kind(value), write)
+        divided_flags.alone(assign, guarded=setting.changing is compile_lock)
+    else:
+        setting.assign(_one_of_a_kind(value), write)
+
+
+def _read(setting: Setting, read: _Call, *args: Any) -> Any:
+    value = _UNREAD if open_levels else read(*args)
+    if value is _UNREAD or open_levels:  # A block may have begun during the read.
+        value = divided_flags.call(read, *args)
+    return setting.note_read(value if type(value) is bool else _one_of_a_kind(value))
 
 
 def _note_reads(edits: Edits, getter: _Call, setting: Setting) -> None:
     def get(original: _Call, /) -> Any:
-        return original() if is_dynamo_compiling() else setting.note_read(_one_of_a_kind(original()))
+        return original() if is_dynamo_compiling() else _read(setting, original)
 
     wrap_in_place(edits, getter, get)
 
@@ -101,8 +117,9 @@ def _attributes(edits: Edits, cls: Any) -> None:
         return _setting(lambda: get_real(owner, name))
 
     def get(original: _Call, /, self: Any, name: str) -> Any:
-        value = original(self, name)
-        return value if is_dynamo_compiling() else setting_of(self, name).note_read(_one_of_a_kind(value))
+        if is_dynamo_compiling():
+            return original(self, name)
+        return _read(setting_of(self, name), original, self, name)
 
     def set_(original: _Call, /, self: Any, name: str, value: Any) -> None:
         if is_dynamo_compiling() or name in ("backend", "op"):
@@ -132,7 +149,7 @@ def _as_setting(edits: Edits, flag: Any, setting: Setting) -> None:
     read, write = flag.getter, flag.setter
 
     def get() -> Any:
-        return read() if is_dynamo_compiling() else setting.note_read(_one_of_a_kind(read()))
+        return read() if is_dynamo_compiling() else _read(setting, read)
 
     def set_(value: Any) -> None:
         write(value) if is_dynamo_compiling() else _assign(setting, value, write)

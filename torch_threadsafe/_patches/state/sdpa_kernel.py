@@ -24,6 +24,7 @@ from ..._editing.edits import Edits
 from ..._editing.rewrite import redirect, wrap_in_place
 from ..._patch import Patch
 from ..groundwork import SCOPES
+from .operators import DISPATCHER, intercept
 
 patch = Patch("sdpa_kernel", "an sdpa_kernel() block chooses the backends for its own work", uses=SCOPES)
 
@@ -50,7 +51,7 @@ class _Flags:
         """Run the generator of `sdpa_kernel` as a block."""
         with context.lock:
             if context.is_threaded():
-                _intercept_attention()
+                intercept(torch.ops.aten.scaled_dot_product_attention.default, _attend)
             if self.choice.shared is None:
                 self.choice.shared = {getter: getattr(torch._C, getter)() for getter in self._setters}
             block, before = Block({self.choice: self.choice.get()}), self._get(_ORDER)
@@ -106,34 +107,10 @@ class _Flags:
 
 
 _installed: list[_Flags] = []
-_library: list[Any] = []
 
 
-def _intercept_attention() -> None:
-    """Put a kernel in front of the operator. It stays: removing it could crash a call under way."""
-    if _library:
-        return
-    operator, key_set = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKeySet
-    below = key_set(torch._C.DispatchKey.BackendSelect)
-
-    def in_turn(call: Callable[..., Any]) -> Callable[..., Any]:
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if not _installed:
-                return call(keys, *args, **kwargs)
-            return _installed[0].call(call, keys, *args, **kwargs)
-
-        return kernel
-
-    def redispatch(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return operator.redispatch(keys - below, *args, **kwargs)
-
-    # The operator is decomposed at its autograd key, or below BackendSelect in inference mode.
-    calls = {
-        key: torch.library.get_kernel(operator, key).call_boxed for key in ("AutogradCPU", "AutogradCUDA")
-    }
-    _library.append(torch.library.Library("aten", "IMPL"))
-    for key, call in (calls | {"BackendSelect": redispatch}).items():
-        _library[0].impl(operator, in_turn(call), key, with_keyset=True)
+def _attend(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _installed[0].call(run, *args, **kwargs) if _installed else run(*args, **kwargs)
 
 
 def _use_flags(edits: Edits, cuda: ModuleType, flags: _Flags, backend: str) -> None:
@@ -152,8 +129,8 @@ def _use_flags(edits: Edits, cuda: ModuleType, flags: _Flags, backend: str) -> N
 @patch.step(
     "torch.nn.attention: sdpa_kernel.__wrapped__ _cur_sdpa_kernel_backends _sdpa_kernel _backend_names",
     "torch.backends.cuda: " + " ".join(f"{name}_sdp_enabled enable_{name}_sdp" for name in _BACKENDS),
-    "torch._C: DispatchKeySet DispatchKey.BackendSelect _get_sdp_priority_order _set_sdp_priority_order",
-    "torch.library: get_kernel",
+    "torch._C: _get_sdp_priority_order _set_sdp_priority_order",
+    *DISPATCHER,
 )
 def _backends(edits: Edits, attention: ModuleType, cuda: ModuleType) -> None:
     flags = _Flags(list(attention._backend_names))

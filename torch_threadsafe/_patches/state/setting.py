@@ -70,7 +70,7 @@ class Setting:
         changing: AbstractContextManager[Any] | None = None,
         sees_reads: bool = False,
     ) -> None:
-        self._read, self._changing, self._sees_reads = read, changing or nullcontext(), sees_reads
+        self._read, self.changing, self._sees_reads = read, changing or nullcontext(), sees_reads
         self._lock, self._history = new_lock(), History()
         self._values: dict[int, Any] = {}  # Those not taken back, by their time. The last is in force.
 
@@ -83,7 +83,7 @@ class Setting:
     def assign(self, value: Any, write: Callable[[Any], object]) -> None:
         """Call `write` with the value that is to be in force, even if it is so already."""
         if not self._assign(value, write, may_change=False):
-            with self._changing:
+            with self.changing:
                 self._assign(value, write, may_change=True)
 
     def _assign(self, value: Any, write: Callable[[Any], object], may_change: bool) -> bool:

@@ -1,0 +1,48 @@
+"""Puts Python code in front of one of torch's operators, whoever calls it.
+
+It stays there: the dispatcher can take a kernel in while other threads use its operator, but not take one
+out. So this is done only once a program needs it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+DISPATCHER = (
+    "torch._C: DispatchKeySet DispatchKey.BackendSelect _dispatch_has_kernel_for_dispatch_key",
+    "torch.library: get_kernel",
+)
+
+_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
+_library: list[Any] = []
+_intercepted: set[Any] = set()
+
+
+def intercept(operator: Any, call: Callable[..., Any]) -> None:
+    """Have `call(run, *args, **kwargs)` stand for `operator`. The caller holds the lock on blocks."""
+    if operator in _intercepted:
+        return
+    _intercepted.add(operator)
+    if not _library:
+        _library.append(torch.library.Library("aten", "IMPL"))
+    select = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+
+    def redispatch(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return operator._handle.redispatch_boxed(keys - select, *args, **kwargs)
+
+    # Every call passes BackendSelect, unless its operator is decomposed at its autograd key.
+    runs: dict[str, Callable[..., Any]] = {"BackendSelect": redispatch}
+    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"):
+        runs |= {key: torch.library.get_kernel(operator, key).call_boxed for key in _AUTOGRAD_KEYS}
+        _hide_from_tracers(operator)
+    for key, run in runs.items():
+        _library[0].impl(operator, functools.partial(call, run), key, with_keyset=True)
+
+
+def _hide_from_tracers(operator: Any) -> None:
+    """They dispatch in Python, and would take our kernel in place of their own decomposition."""
+    has_kernel = operator.has_kernel_for_dispatch_key
+    ours = [getattr(torch._C.DispatchKey, key) for key in _AUTOGRAD_KEYS]
+    operator.has_kernel_for_dispatch_key = lambda k: k in operator.py_kernels if k in ours else has_kernel(k)
