@@ -8,7 +8,7 @@ use the compiler start: a trace that is already under way finishes unprotected.
 """
 
 from . import _adapters, _patches  # noqa: F401  (importing a patch registers it)
-from ._background import compile_in_background, wait_for_compiles
+from ._background import CompileState, compile_in_background, compile_state, wait_for_compiles, warm_up
 from ._errors import PatchError, ThreadSafetyWarning, UnsupportedError
 from ._registry import install, status, uninstall
 from ._scoped import carry_scope, scoped
@@ -18,6 +18,7 @@ from ._status import PatchStatus, State, StepStatus
 __version__ = "0.3.0"
 
 __all__ = [
+    "CompileState",
     "PatchError",
     "PatchStatus",
     "State",
@@ -27,10 +28,12 @@ __all__ = [
     "UnsupportedError",
     "carry_scope",
     "compile_in_background",
+    "compile_state",
     "install",
     "scoped",
     "stats",
     "status",
     "uninstall",
     "wait_for_compiles",
+    "warm_up",
 ]

@@ -20,7 +20,7 @@ class Stats(TypedDict):
     cudagraph_fallbacks: int
     """Calls that ran their compiled kernels without a CUDA graph because none could be recorded safely."""
     eager_calls: int
-    """Under `compile_in_background`: calls, or parts of one after a graph break, that had no graph to run."""
+    """Under `compile_in_background`: calls, or parts of one after a graph break, that ran eagerly."""
     pending_compiles: int
     """Background compiles that are queued or under way now."""
     failed_compiles: int

@@ -66,13 +66,16 @@ class CompileLock:
         else:
             self._use(convert_frame.compile_lock)
 
-    def __enter__(self) -> None:
+    def __enter__(self, wait: bool = True) -> None:
+        """Without `wait`, this takes it only if it is free, and `held()` tells whether it did."""
         nested = self.held()
         try:
             if nested:
                 self.inner.acquire()
                 return
             if not self._take(0):
+                if not wait:
+                    return
                 self._wait()
             context = here()
             self._turn = turn = _Turn(threading.get_ident(), tick())

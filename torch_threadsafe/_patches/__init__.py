@@ -4,16 +4,4 @@ Importing a module registers its patch. No patch depends on the order in which t
 `groundwork` has no patch of its own, only steps that several share.
 """
 
-from . import (
-    background,
-    children,
-    cuda_graphs,
-    dynamo,
-    eager,
-    forks,
-    imports,
-    kernels,
-    random,
-    state,
-    tracing,
-)
+from . import children, cuda_graphs, dynamo, eager, forks, imports, kernels, random, state, tracing

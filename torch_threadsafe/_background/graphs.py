@@ -1,0 +1,208 @@
+"""A graph that Dynamo has traced, whose backend runs later and on another thread.
+
+The backend gets the graph, fake tensors, and the settings of the thread that traced. So nothing that the
+program does meanwhile can reach it. What it assumes beyond Dynamo's guards becomes `Graph.fits`.
+"""
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from .._core.context import Block
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+TOUCHES = (
+    "torch._guards: TracingContext CompileContext tracing compile_context",
+    "torch._dynamo.guards: _get_closure_vars",
+    "torch._C._dynamo.guards: GlobalStateGuard",
+    "torch._dynamo.utils: preserve_rng_state",
+    "torch._subclasses.fake_tensor: is_fake",
+    "torch.fx.experimental.symbolic_shapes: SYMPY_INTERP ShapeEnv.produce_guards_verbose",
+    "torch.overrides: _get_current_function_mode_stack _push_mode _pop_mode",
+)
+
+
+class SettingsChanged(Exception):
+    """A setting of the whole process, such as the default dtype, is not as it was for the trace."""
+
+
+class Graph:
+    """Made where Dynamo calls its backend. `run` is right for any call that passes Dynamo's guards."""
+
+    compiled: Callable[..., Any] | None = None
+    fits: Callable[[dict[str, Any]], bool] | None = None
+    """Whether `compiled` is right too, from the frame's locals. None if it always is."""
+
+    def __init__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> None:
+        self._forward = _separate_copy(module).forward  # Backends edit theirs.
+        self._job: _Job | None = _Job(module, inputs)
+
+    def run(self, *args: Any) -> Any:
+        """A graph has no `finally`, so one that raises would stay inside the `with` blocks that it traced."""
+        settings = _ThreadSettings()
+        try:
+            return self._forward(*args)
+        except BaseException:
+            settings.restore()
+            raise
+
+    def build(self, backend: Callable[..., Any], scoped: dict[Any, Any], guard_scope: dict[str, Any]) -> None:
+        """Run `backend`, with the `scoped` values of the blocks that covered the call."""
+        job, self._job = self._job, None
+        assert job is not None
+        with Block(scoped), job.as_when_traced():
+            known = set(job.shape_guards())
+            compiled = backend(job.module, job.inputs)
+            tests = [test for test in job.shape_guards() if test not in known] + job.alias_guards()
+        if not callable(compiled):
+            raise TypeError(f"the backend returned {type(compiled).__name__}, not a function")
+        if tests:  # They are Python expressions over the locals L and the globals G, like Dynamo's own.
+            names = (
+                torch.fx.experimental.symbolic_shapes.SYMPY_INTERP | torch._dynamo.guards._get_closure_vars()
+            )
+            names |= {"G": guard_scope, "___aliasing": _aliasing}
+            self.fits = eval("lambda L: " + " and ".join(f"({test})" for test in tests), names)
+        self.compiled = compiled
+
+
+def can_wait(module: torch.fx.GraphModule) -> bool:
+    """Streams and events are looked up in a table that belongs to the trace in progress."""
+    return not any(
+        getattr(n.target, "__name__", "") == "get_external_object_by_index" for n in module.graph.nodes
+    )
+
+
+class _Job:
+    """What the backend needs, as it was during the trace. It keeps none of the call's tensors alive."""
+
+    def __init__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> None:
+        self._tracing = tracing = torch._guards.TracingContext.get()
+        self._compiling = torch._guards.CompileContext.try_get()
+        self._mode: Any = tracing.fake_mode
+        self._tracked = list(self._mode.shape_env.tracked_fakes or ())
+        self._settings, self._global_state = _ThreadSettings(), torch._C._dynamo.guards.GlobalStateGuard()
+        self._function_modes = torch.overrides._get_current_function_mode_stack()
+        self.module, self.inputs = module, [self._fake(each) for each in inputs]
+
+        tensors = {
+            node.meta["grapharg"].source.name: (value, node.meta["example_value"])
+            for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False)
+            if "grapharg" in node.meta
+            and _has_storage(value)
+            and not node.meta["grapharg"].pass_arg_as_tensor
+        }
+        self._writes = any(traced._version for _, traced in tensors.values())
+        storages = [value.untyped_storage()._cdata for value, _ in tensors.values()]
+        watched = {  # A model has too many parameters to look at in each call.
+            name: value
+            for (name, (value, _)), storage in zip(tensors.items(), storages, strict=True)
+            if type(value) is not torch.nn.Parameter or storages.count(storage) > 1
+        }
+        self._same_aliasing = f"___aliasing({', '.join(watched)}) == {_aliasing(*watched.values())}"
+
+    def _fake(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or torch._subclasses.fake_tensor.is_fake(value):
+            return value
+        symbolic = self._tracing.tensor_to_context.get(value)
+        source = symbolic and symbolic.tensor_source
+        return self._mode.from_tensor(value, static_shapes=False, symbolic_context=symbolic, source=source)
+
+    @contextmanager
+    def as_when_traced(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch._dynamo.utils.preserve_rng_state())
+            stack.enter_context(torch.inference_mode(self._settings.inference))
+            stack.callback(_ThreadSettings().restore)
+            self._settings.restore()
+            for mode in self._function_modes:  # not entered, which could change their own state
+                torch.overrides._push_mode(mode)
+                stack.callback(torch.overrides._pop_mode)
+            stack.enter_context(torch._guards.compile_context(self._compiling))
+            stack.enter_context(torch._guards.tracing(self._tracing))
+            self._mode.shape_env.frozen = False  # or it would not record what the backend assumes
+            self._require_global_state()
+            yield
+            self._require_global_state()
+
+    def _require_global_state(self) -> None:
+        if not self._global_state.check():
+            raise SettingsChanged(self._global_state.reason().strip())
+
+    def shape_guards(self) -> list[str]:
+        if not self._mode.shape_env.var_to_range:
+            return []
+        (python,) = self._mode.shape_env.produce_guards_verbose(
+            [each.fake for each in self._tracked],
+            [each.source for each in self._tracked],
+            input_contexts=[each.symbolic_context for each in self._tracked],
+            langs=("python",),
+        )
+        return list(python.exprs)
+
+    def alias_guards(self) -> list[str]:
+        """Compiled code that writes to an input is right only for inputs that share memory as these did."""
+        return (
+            [self._same_aliasing] if self._writes or self._tracing.guards_context.aotautograd_guards else []
+        )
+
+
+def _has_storage(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+
+
+def _aliasing(*tensors: torch.Tensor) -> list[tuple[int, ...]]:
+    """For each tensor that shares an earlier one's storage: the positions of the two, and their offsets."""
+    first: dict[int, int] = {}
+    return [
+        (other, index, tensors[other].storage_offset(), tensor.storage_offset())  # type: ignore[misc]
+        for index, tensor in enumerate(tensors)
+        if (other := first.setdefault(tensor.untyped_storage()._cdata, index)) != index
+    ]
+
+
+def _separate_copy(module: Any) -> Any:
+    """A copy of a graph module and of those inside it, with the same tensors."""
+    if not isinstance(module, torch.fx.GraphModule):
+        return module
+    targets = {node.target for node in module.graph.nodes if node.op in ("get_attr", "call_module")}
+    attributes = {target: _separate_copy(operator.attrgetter(target)(module)) for target in targets}
+    made = torch.fx.GraphModule(attributes, copy.deepcopy(module.graph))
+    made.meta.update(module.meta)
+    return made
+
+
+class _ThreadSettings:
+    """What torch keeps for each thread, and a graph can both depend on and change."""
+
+    def __init__(self) -> None:
+        self.inference, self._nesting = torch.is_inference_mode_enabled(), _autocast_nesting()
+        setters: list[Callable[[], object]] = [
+            functools.partial(torch.set_grad_enabled, torch.is_grad_enabled()),
+            functools.partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()),
+        ]
+        for device in _AUTOCAST_DEVICES:
+            setters += [
+                functools.partial(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device)),
+                functools.partial(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)),
+            ]
+        if torch.cuda.is_initialized():
+            setters.append(functools.partial(torch.cuda.set_device, torch.cuda.current_device()))
+        self._setters = setters
+
+    def restore(self) -> None:
+        for setter in self._setters:
+            setter()
+        for _ in range(_autocast_nesting() - self._nesting):
+            if torch.autocast_decrement_nesting() == 0:
+                torch.clear_autocast_cache()
+
+
+def _autocast_nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
