@@ -54,7 +54,7 @@ def compile_in_background(model: Any = None, **options: Any) -> Any:
         return lambda model: compile_in_background(model, **options)
     if not callable(model):
         raise TypeError(f"compile_in_background() takes a module or a function, not {type(model).__name__}")
-    for module in ("torch._dynamo", "torch._inductor.config"):
+    for module in ("torch._dynamo", "torch._inductor.config", "torch._functorch.aot_autograd"):
         importlib.import_module(module)
     require(calls.answer_misses, by="compile_in_background()")
     for_torch: dict[str, Any] = {name: value for name, value in options.items() if name != "recompile_limit"}

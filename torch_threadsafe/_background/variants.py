@@ -27,6 +27,7 @@ TOUCHES = (
     "torch._dynamo.symbolic_convert: TensorifyState.specialize TensorifyState.should_specialize",
     "torch._dynamo.exc: TensorifyScalarRestartAnalysis",
     "torch._functorch.config: force_non_lazy_backward_lowering donated_buffer",
+    "torch._functorch._aot_autograd.graph_compile: collect_bw_donated_buffer_idxs",
     "torch._inductor.config",
 )
 
@@ -56,11 +57,15 @@ class Site:
     def compiling(self) -> Iterator[None]:
         """For both halves of a compile."""
         floats = torch._dynamo.symbolic_convert.TensorifyState
+        aot = torch._functorch._aot_autograd.graph_compile
         with (
             swapped(floats, "specialize", staticmethod(self.floats.add)),
             swapped(floats, "should_specialize", staticmethod(self.floats.__contains__)),
-            # Or the first backward pass would compile. It alone could tell whether its graph is retained.
-            torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
+            # Or the first backward pass would compile. But it alone can tell whether its graph is retained,
+            # so no saved tensor may be overwritten. With donated_buffer=False torch would still refuse a
+            # second pass. Another true value keeps these graphs apart in its cache on disk.
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=2),
+            swapped(aot, "collect_bw_donated_buffer_idxs", lambda *_: []),
         ):
             yield
 
