@@ -120,6 +120,12 @@ def test_a_call_that_finds_the_compiler_busy_is_eager_and_warm_up_waits():
     assert compile_state(function)["state"] == "eager"
 
 
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        return 2 * result if function is torch.ones else result
+
+
 @isolated()
 def test_the_backend_gets_the_settings_and_the_tensors_as_they_were_in_the_call():
     def function(x):
@@ -145,7 +151,7 @@ def test_the_backend_gets_the_settings_and_the_tensors_as_they_were_in_the_call(
         torch.enable_grad,
         torch.inference_mode,
         lambda: torch.autocast("cpu"),
-        lambda: torch.device("cpu"),
+        Doubling,
         lambda: torch_threadsafe.scoped(default_dtype=torch.float64),
         by_hand,
     ):
@@ -357,14 +363,17 @@ class Counting(torch.nn.Linear):
         return self.forward(self(x)), super().extra_repr(), self.__class__, [*self.state_dict()]
 
 
-@isolated()
+@cured_by("background.methods", "the plain model")
 def test_a_models_methods_and_copies_use_the_compiled_forward():
     model, backend = Counting(4, 4), Backend()
     compiled = compile_in_background(model, backend=backend)
     got = warm(lambda: compiled.twice(X))
     calls, runs, want = model.calls, backend.runs, model.twice(X)
     assert torch.equal(got[0], want[0]) and got[1:] == want[1:]
-    assert (calls, backend.runs) == (2, runs) and runs >= 2
+    assert runs >= 2, "its method ran the plain model"
+    assert (calls, backend.runs) == (2, runs)
+    outer = torch.compile(lambda x: compiled(x) + 1, backend="eager", fullgraph=True)
+    assert torch.equal(outer(X), model(X) + 1)
     assert [*compiled.state_dict()] == [*torch.compile(model).state_dict()]
     compiled = compile_in_background(model, backend="eager")
     for copied in (copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):

@@ -64,7 +64,7 @@ def compile_in_background(model: Any = None, **options: Any) -> Any:
         name = getattr(model, "__qualname__", type(model).__name__)
         context._threadsafe_model = calls.Model(name, context, options)
         if isinstance(compiled, torch.nn.Module):
-            modules.redirect_methods(compiled, (_copy, options))
+            modules.adopt(compiled, _copy, options)
     return compiled
 
 

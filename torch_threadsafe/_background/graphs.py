@@ -20,11 +20,12 @@ _AUTOCAST_DEVICES = ("cpu", "cuda")
 TOUCHES = (
     "torch._guards: TracingContext CompileContext tracing compile_context",
     "torch._dynamo.guards: _get_closure_vars",
-    "torch._C._dynamo.guards: GlobalStateGuard",
+    "torch._C._dynamo.guards: GlobalStateGuard compute_overlapping_tensors",
     "torch._dynamo.utils: preserve_rng_state",
     "torch._subclasses.fake_tensor: is_fake",
     "torch.fx.experimental.symbolic_shapes: SYMPY_INTERP ShapeEnv.produce_guards_verbose",
-    "torch.overrides: _get_current_function_mode_stack _push_mode _pop_mode",
+    "torch.overrides: _pop_mode_temporarily",
+    "torch._C: _len_torch_function_stack",
 )
 
 
@@ -44,11 +45,13 @@ class Graph:
         self._job: _Job | None = _Job(module, inputs)
 
     def run(self, *args: Any) -> Any:
-        """A graph has no `finally`, so one that raises would stay inside the `with` blocks that it traced."""
         settings = _ThreadSettings()
         try:
-            return self._forward(*args)
-        except BaseException:
+            with ExitStack() as stack:
+                for _ in range(torch._C._len_torch_function_stack()):  # What they do is in the graph already.
+                    stack.enter_context(torch.overrides._pop_mode_temporarily())
+                return self._forward(*args)
+        except BaseException:  # A graph has no `finally`, and would stay in the `with` blocks that it traced.
             settings.restore()
             raise
 
@@ -87,7 +90,6 @@ class _Job:
         self._mode: Any = tracing.fake_mode
         self._tracked = list(self._mode.shape_env.tracked_fakes or ())
         self._settings, self._global_state = _ThreadSettings(), torch._C._dynamo.guards.GlobalStateGuard()
-        self._function_modes = torch.overrides._get_current_function_mode_stack()
         self.module, self.inputs = module, [self._fake(each) for each in inputs]
 
         tensors = {
@@ -120,9 +122,6 @@ class _Job:
             stack.enter_context(torch.inference_mode(self._settings.inference))
             stack.callback(_ThreadSettings().restore)
             self._settings.restore()
-            for mode in self._function_modes:  # not entered, which could change their own state
-                torch.overrides._push_mode(mode)
-                stack.callback(torch.overrides._pop_mode)
             stack.enter_context(torch._guards.compile_context(self._compiling))
             stack.enter_context(torch._guards.tracing(self._tracing))
             self._mode.shape_env.frozen = False  # or it would not record what the backend assumes
@@ -157,12 +156,16 @@ def _has_storage(value: Any) -> bool:
 
 
 def _aliasing(*tensors: torch.Tensor) -> list[tuple[int, ...]]:
-    """For each tensor that shares an earlier one's storage: the positions of the two, and their offsets."""
-    first: dict[int, int] = {}
+    """For each tensor that overlaps another: its position, which storage it is in, and where in that."""
+    sharing: dict[int, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        sharing.setdefault(tensor.untyped_storage()._cdata, []).append(index)
+    overlapping = torch._C._dynamo.guards.compute_overlapping_tensors
     return [
-        (other, index, tensors[other].storage_offset(), tensor.storage_offset())  # type: ignore[misc]
-        for index, tensor in enumerate(tensors)
-        if (other := first.setdefault(tensor.untyped_storage()._cdata, index)) != index
+        (index, group[0], int(tensors[index].storage_offset()), tensors[index].untyped_storage().nbytes())
+        for group in sharing.values()
+        if len(group) > 1
+        for index in sorted(group[i] for i in overlapping([tensors[each] for each in group], symbolic=False))
     ]
 
 

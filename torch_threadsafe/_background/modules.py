@@ -6,35 +6,42 @@ differs only when it is called. The model itself is left as it is.
 
 import functools
 from collections.abc import Callable
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
 
-
-def redirect_methods(compiled: Any, remake: tuple[Callable[..., Any], dict[str, Any]]) -> None:
-    """Change a result of `torch.compile`. A copy of it is made by `remake[0](model, remake[1])`."""
-    vars(compiled).update(_threadsafe_remake=remake, _threadsafe_forwards={})
-    object.__setattr__(compiled, "__class__", _redirecting(type(compiled)))
+from .._editing.edits import Edits
+from .worker import patch
 
 
-@functools.cache
-def _redirecting(optimized_module: Any) -> type:
-    class OptimizedModule(optimized_module):
-        def __getattr__(self, name: str) -> Any:
-            value = super().__getattr__(name)
-            if type(value) is not MethodType or value.__self__ is not self._orig_mod:
-                return value
-            twin = object.__new__(_twin_class(type(self._orig_mod)))
-            object.__setattr__(twin, "__dict__", vars(self._orig_mod))
-            object.__setattr__(twin, "_threadsafe_compiled", self)
-            return MethodType(value.__func__, twin)
+def adopt(compiled: Any, remake: Callable[..., Any], options: dict[str, Any]) -> None:
+    """Mark a result of `torch.compile`, a copy of which is to be made by `remake(model, options)`."""
+    vars(compiled).update(_threadsafe_remake=(remake, options), _threadsafe_forwards={})
 
-        def __reduce__(self) -> Any:
-            function, options = self._threadsafe_remake
-            return function, (self._orig_mod, options)
 
-    return OptimizedModule
+@patch.step("torch._dynamo.eval_frame: OptimizedModule.__getattr__ OptimizedModule.__reduce__")
+def _methods(edits: Edits, eval_frame: ModuleType) -> None:
+    """A subclass would not do, since Dynamo knows a compiled module by its exact type."""
+    cls = eval_frame.OptimizedModule
+    get, reduce = cls.__getattr__, cls.__reduce__
+
+    def __getattr__(self: Any, name: str) -> Any:
+        value = get(self, name)
+        is_ours = type(value) is MethodType and "_threadsafe_remake" in vars(self)
+        if not is_ours or value.__self__ is not self._orig_mod:
+            return value
+        twin = object.__new__(_twin_class(type(value.__self__)))
+        object.__setattr__(twin, "__dict__", vars(value.__self__))
+        object.__setattr__(twin, "_threadsafe_compiled", self)
+        return MethodType(value.__func__, twin)
+
+    def __reduce__(self: Any) -> Any:
+        remake, options = vars(self).get("_threadsafe_remake", (None, None))
+        return reduce(self) if remake is None else (remake, (self._orig_mod, options))
+
+    edits.replace(cls, "__getattr__", __getattr__)
+    edits.replace(cls, "__reduce__", __reduce__)
 
 
 class _Twin:
