@@ -98,13 +98,8 @@ class Variant:
     def __init__(
         self, site: Site, code: CodeType, name: str, backend: Callable[..., Any], is_torchs: bool
     ) -> None:
-        self.site, self.code, self._name, self._backend, self._is_torchs = (
-            site,
-            code,
-            name,
-            backend,
-            is_torchs,
-        )
+        self.site, self.code = site, code
+        self._name, self._backend, self._is_torchs = name, backend, is_torchs
         self.graphs: list[Graph] = []
         self.tests: list[Callable[[dict[str, Any]], bool]] = []
         """What the compiled graphs need of a frame's locals, beyond Dynamo's guards."""

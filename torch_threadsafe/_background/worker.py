@@ -68,7 +68,10 @@ class Worker:
         with suppress(_Exiting), imports_before_forks(_WORKER):
             while True:
                 with self._changed:
-                    if not self._jobs:  # `submit` was interrupted
+                    if self._thread is not threading.current_thread():  # `submit` was interrupted
+                        return
+                    if not self._jobs:
+                        self._thread = None
                         return
                     job = self._jobs[0]
                     self._switch_quickly()
@@ -77,10 +80,7 @@ class Worker:
                     self._switch_as_usual()
                     self._jobs.popleft()
                     set_pending(len(self._jobs))
-                    if not self._jobs:
-                        self._thread = None
-                        self._changed.notify_all()
-                        return
+                    self._changed.notify_all()
 
     def _switch_quickly(self) -> None:
         usual = sys.getswitchinterval()

@@ -72,14 +72,10 @@ class CompileLock:
         try:
             if nested:
                 self.inner.acquire()
-                return
-            if not self._take(0):
-                if not wait:
-                    return
-                self._wait()
-            context = here()
-            self._turn = turn = _Turn(threading.get_ident(), tick())
-            context.known[self] = turn.began  # Hand-overs tell the work that this turn sends out.
+            elif self._take(0) or (wait and self._wait()):
+                context = here()
+                self._turn = turn = _Turn(threading.get_ident(), tick())
+                context.known[self] = turn.began  # Hand-overs tell the work that this turn sends out.
         except BaseException:  # An interrupt arrives after a call has had its effect.
             if self.held():
                 self.release()
@@ -94,13 +90,14 @@ class CompileLock:
         time.sleep(min(timeout, _RETRY_SECONDS))
         return False
 
-    def _wait(self) -> None:
+    def _wait(self) -> bool:
         start, patience = time.monotonic(), patience_seconds()
         while not self._take(min(_LOOK_SECONDS, max(patience, _RETRY_SECONDS))):
             if (waited := time.monotonic() - start) >= patience and self._reported is not self._turn:
                 self._reported = self._turn
                 report_wait(self._turn.thread, waited)
         self.waits, self.seconds_waited = self.waits + 1, self.seconds_waited + time.monotonic() - start
+        return True
 
     def lend(self, wait: Callable[[], _T], to: Callable[[], bool]) -> _T:
         """Call `wait`. If the caller holds the lock, the threads on which `to()` is true may have it."""
