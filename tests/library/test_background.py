@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import importlib.util
 import logging
@@ -18,7 +19,7 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn.attention.flex_attention import flex_attention
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_threadsafe
 from torch_threadsafe import (
@@ -96,12 +97,8 @@ def test_a_call_runs_eagerly_while_it_compiles_and_later_ones_use_the_graph():
     assert wait_for_compiles(TIMEOUT) and compile_state(compiled) == WARM
     assert len(lines) == 1 and lines[0].startswith(f"Compiled {compiled.__qualname__} in ")
     assert torch.equal(compiled(X), X.sin())
-    assert (backend.compiles, backend.runs, stats()["eager_calls"], stats()["pending_compiles"]) == (
-        1,
-        1,
-        3,
-        0,
-    )
+    assert (backend.compiles, backend.runs) == (1, 1)
+    assert (stats()["eager_calls"], stats()["pending_compiles"]) == (3, 0)
 
 
 @isolated()
@@ -140,9 +137,9 @@ def test_the_backend_gets_the_settings_and_the_tensors_as_they_were_in_the_call(
     def described(results):
         return [(each.dtype, each.requires_grad, each.is_inference(), each.tolist()) for each in results]
 
-    def call(function):
+    def call(setting, function):
         with setting():
-            x = torch.ones(2, 3, requires_grad=True)
+            x = torch.full((2, 3), 1.0, requires_grad=True)
             results = described(function(x))
             x.requires_grad_(False).unsqueeze_(0)
             return results
@@ -157,8 +154,8 @@ def test_the_backend_gets_the_settings_and_the_tensors_as_they_were_in_the_call(
     ):
         compiled = compile_in_background(function, backend="aot_eager")
         with worker_held():
-            assert call(compiled) == call(function)
-        assert warm(lambda compiled=compiled: call(compiled)) == call(function)
+            assert call(setting, compiled) == call(setting, function)
+        assert warm(functools.partial(call, setting, compiled)) == call(setting, function)
     assert stats()["failed_compiles"] == 0
 
 
@@ -242,6 +239,29 @@ def test_a_checkpoint_recomputes_with_the_code_of_its_forward_pass_and_gets_warm
     dropout_steps(lambda function, x: checkpoint(function, x, use_reentrant=False), steps)
     dropout_steps(lambda function, x: checkpoint(function, x, use_reentrant=True), steps)
     dropout_steps(nested, steps)
+
+
+@isolated()
+def test_a_checkpoint_or_a_region_inside_the_graph_keeps_its_dropout_mask():
+    def dropout(x):
+        return torch.nn.functional.dropout(x, 0.5)
+
+    def save_nothing():
+        return create_selective_checkpoint_contexts([])
+
+    region = torch.compiler.nested_compile_region(dropout)
+    for function in (
+        lambda x: checkpoint(dropout, x, use_reentrant=False),
+        lambda x: checkpoint(dropout, x, use_reentrant=True),
+        lambda x: checkpoint(dropout, x, use_reentrant=False, context_fn=save_nothing),
+        lambda x: region(x) + region(x),
+    ):
+        x = torch.ones(64, requires_grad=True)
+        with worker_held():
+            y = compile_in_background(function, backend="eager", fullgraph=True)(x)
+        y.sum().backward()
+        assert torch.equal(x.grad, y)
+    assert stats()["failed_compiles"] == 0
 
 
 @isolated()
@@ -345,6 +365,18 @@ def test_cond_and_flex_attention_do_not_wait_for_the_compiler():
 
 
 @isolated()
+def test_a_graph_with_a_stream_is_built_during_its_trace():
+    def function(x, stream):
+        return x.sin(), stream.query()
+
+    threads, stream = [], torch.Stream(device="cpu")
+    backend = Backend(lambda: threads.append(threading.current_thread()))
+    compiled = compile_in_background(function, backend=backend)
+    assert torch.equal(warm(lambda: compiled(X, stream))[0], X.sin())
+    assert threads == [threading.current_thread()] and backend.runs == 1
+
+
+@isolated()
 def test_a_pending_compile_keeps_no_tensor_alive():
     compiled, x = compile_in_background(lambda x: x.sin(), backend="aot_eager"), torch.ones(3)
     with worker_held():
@@ -390,10 +422,8 @@ def test_a_transformers_model_warms_up_under_steady_calls():
         return model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2, do_sample=False).tolist()
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model, backend = (
-        LlamaForCausalLM(LlamaConfig(vocab_size=32, eos_token_id=None, **sizes)).eval(),
-        Backend(),
-    )
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=32, eos_token_id=None, **sizes)).eval()
+    backend = Backend()
     compiled = compile_in_background(model, backend=backend)
     assert warm(lambda: reply(compiled)) == reply(model)
     assert backend.runs >= 2 and (stats()["failed_compiles"], compile_state(compiled)) == (0, WARM)

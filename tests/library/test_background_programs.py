@@ -20,14 +20,20 @@ SHIFT = 0
 
 
 class Net(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, recomputes):
         super().__init__()
+        self.recomputes = recomputes
         self.linear, self.activation, self.factor = torch.nn.Linear(4, 4), torch.nn.Tanh(), 2
 
     def forward(self, written, read, ones):
         written.mul_(self.factor)
         y = self.activation(self.linear(read)) * written + SHIFT
-        return y.sin() if self.training else y.cos(), torch.nn.functional.dropout(ones, 0.5)
+        dropped = checkpoint(dropout, ones, use_reentrant=False) if self.recomputes else dropout(ones)
+        return y.sin() if self.training else y.cos(), dropped
+
+
+def dropout(x):
+    return torch.nn.functional.dropout(x, 0.5)
 
 
 VIEWS = {
@@ -60,12 +66,12 @@ class Backend:
             run._boxed_call = True
             return run
 
-        def dropout(x, p, train):
+        def own_dropout(x, p, train):
             mask = torch.rand_like(x) > p
             return x * mask / (1 - p), mask
 
         self.go.wait(2 * (not self._inside))
-        decompositions = {torch.ops.aten.native_dropout.default: dropout}
+        decompositions = {torch.ops.aten.native_dropout.default: own_dropout}
         return aot_autograd(fw_compiler=compiler, decompositions=decompositions)(graph, inputs)
 
 
@@ -74,7 +80,7 @@ class Program:
 
     def __init__(self, seed):
         torch.manual_seed(seed)
-        self.random, self.backend, net = random.Random(seed), Backend(inside=seed % 2), Net()
+        self.random, self.backend, net = random.Random(seed), Backend(inside=seed % 2), Net(seed % 5 == 4)
         self.nets, self.hooks, self.unfinished = (net, copy.deepcopy(net)), [], []
         self.models = net, compile_in_background(self.nets[1], backend=self.backend)
         # Few kinds of each, so that calls recur and get warm.
@@ -160,6 +166,7 @@ class Program:
 
 
 def run_program(seed):
+    torch._dynamo.config.recompile_limit = 64  # How many variants are traced depends on timing.
     program = Program(seed)
     program.run()
     assert stats()["failed_compiles"] == 0 and stats()["eager_calls"] > 0

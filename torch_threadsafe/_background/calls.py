@@ -54,9 +54,7 @@ class Model:
         self.backend = functools.partial(type(backend).__call__, backend)
         backend.__class__ = _deferring(type(backend))
         self.key = backend, getattr(context, "_isolate_recompiles_id", None)
-        context.fullgraph = (
-            False  # Its traces stay strict. But torch would raise at the end of an eager call.
-        )
+        context.fullgraph = False  # Traces stay strict, but torch would raise at the end of an eager call.
         context.enter_exit_hooks.append(lambda: _Call(self).end)
         self.awaited: set[Variant] = set()
         self.latest: tuple[str, list[Variant]] = ("it has not been called yet", [])
@@ -79,9 +77,11 @@ def _deferring(wrapper: Any) -> type:
 
     class Deferring(wrapper):
         def __call__(self, module: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
-            if (variant := _thread.deferring) is None or not graphs.can_wait(module):
+            if (variant := _thread.deferring) is None:
                 return super().__call__(module, inputs, **options)
             variant.graphs.append(graph := graphs.Graph(module, inputs))
+            if not graphs.can_wait(module):
+                graph.compiled = super().__call__(module, inputs, **options)
 
             def run(*args: Any) -> Any:
                 compiled, call = graph.compiled, _thread.call
@@ -240,7 +240,8 @@ class _Call:
             site.report_failure(self.model.name, cause)
 
     def _limit(self) -> int:
-        return self.model.recompile_limit or torch._dynamo.config.recompile_limit
+        own = self.model.recompile_limit
+        return torch._dynamo.config.recompile_limit if own is None else own
 
     def _trace(self, miss: cache_miss.Miss, site: Site, *, now: bool) -> Any:
         """Run Dynamo, and with `now` its backend too. Call this under the compile lock."""
@@ -348,7 +349,7 @@ def _eager_operators(edits: Edits, utils: ModuleType, c_eval_frame: ModuleType) 
 
     def environment(original: Callable[[], Iterator[None]], /) -> Iterator[None]:
         call = _thread.call
-        needs_no_trace = call is not None and call.reason is _BUSY and not torch.is_grad_enabled()
+        needs_no_trace = call is not None and call.reason == _BUSY and not torch.is_grad_enabled()
         if needs_no_trace and not (compile_lock.held() or c_eval_frame.get_eval_frame_callback()):
             stance: Any = torch.compiler.set_stance("force_eager")
         else:

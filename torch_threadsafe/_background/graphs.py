@@ -24,6 +24,7 @@ TOUCHES = (
     "torch._dynamo.utils: preserve_rng_state",
     "torch._subclasses.fake_tensor: is_fake",
     "torch.fx.experimental.symbolic_shapes: SYMPY_INTERP ShapeEnv.produce_guards_verbose",
+    "torch.utils.checkpoint: noop_context_fn",
     "torch.overrides: _pop_mode_temporarily",
     "torch._C: _len_torch_function_stack",
 )
@@ -41,7 +42,7 @@ class Graph:
     """Whether `compiled` is right too, from the frame's locals. None if it always is."""
 
     def __init__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> None:
-        self._forward = _separate_copy(module).forward  # Backends edit theirs.
+        self._forward = _eager_copy(module).forward  # Backends edit theirs.
         self._job: _Job | None = _Job(module, inputs)
 
     def run(self, *args: Any) -> Any:
@@ -58,7 +59,8 @@ class Graph:
     def build(self, backend: Callable[..., Any], scoped: dict[Any, Any], guard_scope: dict[str, Any]) -> None:
         """Run `backend`, with the `scoped` values of the blocks that covered the call."""
         job, self._job = self._job, None
-        assert job is not None
+        if job is None or self.compiled is not None:  # It could not wait.
+            return
         with Block(scoped), job.as_when_traced():
             known = set(job.shape_guards())
             compiled = backend(job.module, job.inputs)
@@ -169,13 +171,28 @@ def _aliasing(*tensors: torch.Tensor) -> list[tuple[int, ...]]:
     ]
 
 
-def _separate_copy(module: Any) -> Any:
-    """A copy of a graph module and of those inside it, with the same tensors."""
+def _eager_copy(module: Any) -> Any:
+    """A copy of a graph module and of those inside it, with the same tensors.
+
+    Two operators only mark a region for the backend. Run as they are, one would recompute with another
+    dropout mask, and the other has no backward pass. So they become the program's own checkpoint or call.
+    """
     if not isinstance(module, torch.fx.GraphModule):
         return module
-    targets = {node.target for node in module.graph.nodes if node.op in ("get_attr", "call_module")}
-    attributes = {target: _separate_copy(operator.attrgetter(target)(module)) for target in targets}
-    made = torch.fx.GraphModule(attributes, copy.deepcopy(module.graph))
+    graph = copy.deepcopy(module.graph)
+    targets = {node.target for node in graph.nodes if node.op in ("get_attr", "call_module")}
+    attributes = {target: _eager_copy(operator.attrgetter(target)(module)) for target in targets}
+    for node in graph.nodes:
+        if (name := getattr(node.target, "__name__", "")) == "tag_activation_checkpoint":
+            body, checkpoints = attributes[node.args[0].target], torch.utils.checkpoint
+            contexts = body.meta.get("_checkpoint_context_fn", checkpoints.noop_context_fn)
+            attributes[node.args[0].target] = functools.partial(
+                checkpoints.checkpoint, body, use_reentrant=False, context_fn=contexts
+            )
+            node.target, node.kwargs = operator.call, {}
+        elif name == "invoke_subgraph":  # Its second argument is the region's name.
+            node.target, node.args = operator.call, (node.args[0], *node.args[2:])
+    made = torch.fx.GraphModule(attributes, graph)
     made.meta.update(module.meta)
     return made
 
