@@ -1,134 +1,185 @@
-"""The example server under a stream of new shapes, with `torch.compile` and with `compile_in_background`.
+"""Inference, a training loop or `generate`, with `torch.compile` and with `compile_in_background`.
 
-Each variant starts cold in a process of its own, with an empty compiler cache. Then both serve warm, in
+Each variant starts cold in a process of its own, with an empty compiler cache. Then both run warm, in
 alternating rounds. Every answer is compared with the eager model's.
 """
 
 import argparse
-import json
+import copy
 import multiprocessing
 import os
 import random
 import statistics
 import sys
 import tempfile
-import threading
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CLIENTS = 2
-SENTENCE = "the film is not very good but I think the plot was fine and a little slow"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+WRITER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = "the film is not very good but I think the plot was fine and a little slow"
 
 
-def serve(variant, args, pipe, cache):
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
+def load(kind, name, args, **options):
+    import transformers
+
+    if args.layers:
+        options["num_hidden_layers"] = args.layers
+    model = getattr(transformers, kind).from_pretrained(args.model or name, dtype="float32", **options)
+    return model.to(args.device), transformers.AutoTokenizer.from_pretrained(args.model or name)
+
+
+def batches(count):
+    rng = random.Random(0)
+    return [
+        [" ".join(rng.choices(WORDS.split(), k=rng.randint(3, 24))) for _ in range(rng.randint(2, 4))]
+        for _ in range(count)
+    ]
+
+
+def timed(function):
+    def call(request):
+        start = time.perf_counter()
+        return function(request), time.perf_counter() - start
+
+    return call
+
+
+# A workload gives the model, and a function that makes one pass: a list of numbers and seconds per request.
+
+
+def inference(args):
+    """Two threads send batches of changing shapes to the example server's classifier."""
     sys.path.insert(0, str(Path(__file__).parents[2] / "examples/serving"))
-    import server
+    from server import classifier
+
+    plain, tokenizer = load("AutoModelForSequenceClassification", CLASSIFIER, args)
+
+    def play(model):
+        classify = classifier(model, tokenizer)
+        with ThreadPoolExecutor(2) as pool:
+            ask = timed(lambda texts: [score for row in classify(texts) for score in row.values()])
+            return list(pool.map(ask, batches(12)))
+
+    return plain, play
+
+
+def training(args):
+    """Steps of SGD on batches of one shape. Each pass starts from the same weights."""
     import torch
 
+    no_dropout = {"dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}
+    plain, tokenizer = load("AutoModelForSequenceClassification", CLASSIFIER, args, **no_dropout)
+    optimizer, weights = torch.optim.SGD(plain.train().parameters(), 1e-3), copy.deepcopy(plain.state_dict())
+
+    def play(model):
+        def step(texts):
+            batch = tokenizer(texts[:2], padding="max_length", max_length=32, return_tensors="pt")
+            loss = model(**batch.to(args.device), labels=torch.arange(2, device=args.device)).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            return [loss.item()]
+
+        plain.load_state_dict(weights)
+        return list(map(timed(step), batches(3)))
+
+    return plain, play
+
+
+def generate(args):
+    """One prompt, and eight greedy tokens."""
+    plain, tokenizer = load("AutoModelForCausalLM", WRITER, args)
+    prompt = tokenizer(WORDS, return_tensors="pt").to(args.device)
+
+    def play(model):
+        options = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False}
+        return [timed(lambda prompt: model.generate(**prompt, **options)[0].tolist())(prompt)]
+
+    return plain, play
+
+
+WORKLOADS = {each.__name__: each for each in (inference, training, generate)}
+
+
+def work(variant, args, pipe, cache):
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
     import torch_threadsafe
 
     torch_threadsafe.install()
-    model = server.AutoModelForSequenceClassification.from_pretrained(args.model or server.MODEL).to(
-        args.device
-    )
-    wrap = {
-        "eager": lambda model: model,
-        "torch.compile": torch.compile,
-        "background": torch_threadsafe.compile_in_background,
-    }
-    tokenizer = server.AutoTokenizer.from_pretrained(args.model or server.MODEL)
-    texts = ["Load the kernels and the libraries.", "All variants do."]
-    server.classifier(model, tokenizer)(texts)
-    http = server.make_server(server.classifier(wrap[variant](model), tokenizer), 0)
-    http.RequestHandlerClass.log_message = lambda *_: None
-    threading.Thread(target=http.serve_forever, daemon=True).start()
-    pipe.send(http.server_port)
-    while pipe.poll(3600) and pipe.recv():
-        pipe.send(torch_threadsafe.stats())
+    model, play = WORKLOADS[args.workload](args)
+    expected = play(model)  # which also loads the kernels and the libraries
+    if variant == "background":
+        model = torch_threadsafe.compile_in_background(model)
+    else:
+        model.compile()  # `torch.compile(model).generate()` would run the plain model
+    while pipe.recv():
+        start, replies = time.process_time(), play(model)
+        cpu = time.process_time() - start
+        for (got, _), (want, _) in zip(replies, expected, strict=True):
+            worst = max(abs(a - b) for a, b in zip(got, want, strict=True))
+            assert worst < 1e-3, f"a wrong answer: {got}, not {want}"
+        pipe.send(([seconds for _, seconds in replies], cpu, torch_threadsafe.stats()))
 
 
-class Server:
-    def __init__(self, variant, args):
+class Variant:
+    def __init__(self, name, args):
         context, self._cache = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=serve, args=(variant, args, theirs, self._cache.name))
+        self._process = context.Process(target=work, args=(name, args, theirs, self._cache.name))
         self._process.start()
 
-    def _receive(self):
-        assert self._pipe.poll(600), "the server does not answer"
-        return self._pipe.recv()
-
-    def wait_for_start(self):
-        self._url = f"http://127.0.0.1:{self._receive()}"
-
-    def stats(self):
+    def play(self):
+        """Each request's seconds, the process's CPU seconds, and `stats()`."""
         self._pipe.send(True)
-        return self._receive()
+        assert self._pipe.poll(1800), "the process does not answer"
+        return self._pipe.recv()
 
     def stop(self):
         self._pipe.send(False)
         self._process.join(60)
 
-    def ask(self, texts):
-        start = time.perf_counter()
-        with urllib.request.urlopen(self._url, json.dumps(texts).encode(), timeout=900) as reply:
-            return json.load(reply), time.perf_counter() - start
 
-
-def play(server, requests, expected):
-    """Each request's seconds."""
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        replies = list(pool.map(server.ask, requests))
-    for (got, _), want in zip(replies, expected, strict=True):
-        worst = max(abs(a[label] - b[label]) for a, b in zip(got, want, strict=True) for label in b)
-        assert worst < 1e-3, f"a wrong answer: {got}, not {want}"
-    return [seconds for _, seconds in replies]
+def until_warm(variant, pause):
+    """Play until a pass changes nothing, and return each request's seconds."""
+    seconds, before = [], None
+    while True:
+        more, _, now = variant.play()
+        seconds += more
+        assert not now["failed_compiles"]
+        if now == before:
+            return seconds
+        before = now
+        time.sleep(pause * now["pending_compiles"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model")
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--model", help="a Hugging Face id or a folder")
+    parser.add_argument("--layers", type=int, help="keep only this many of the model's layers")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=31)
-    args, rng = parser.parse_args(), random.Random(0)
-    requests = [
-        [" ".join(rng.choices(SENTENCE.split(), k=rng.randint(3, 24))) for _ in range(rng.randint(2, 4))]
-        for _ in range(12)
-    ]
-    servers = {name: Server(name, args) for name in ("eager", "torch.compile", "background")}
-    for server in servers.values():
-        server.wait_for_start()
-    eager = servers.pop("eager")
-    expected = [eager.ask(texts)[0] for texts in requests]
-    eager.stop()
-
-    longest = {}
-    for name, server in servers.items():
-        seconds, start, before = [], time.perf_counter(), None
-        while (now := server.stats()) != before:  # until a pass changes nothing
-            assert not now["failed_compiles"]
-            seconds, before = seconds + play(server, requests, expected), now
-            time.sleep(0.5)
+    parser.add_argument("--pause", type=float, default=5, help="seconds between passes while it compiles")
+    args, variants, longest = parser.parse_args(), {}, {}
+    for name in ("background", "torch.compile"):
+        variants[name] = Variant(name, args)
+        seconds = until_warm(variants[name], args.pause)
         longest[name] = max(seconds)
-        print(
-            f"{name}: warm after {time.perf_counter() - start:.0f} s and {len(seconds)} right answers, "
-            f"the longest in {longest[name]:.2f} s; {now}",
-            flush=True,
-        )
+        print(f"{name}: {len(seconds)} right answers, the longest in {longest[name]:.2f} s", flush=True)
     print(f"the longest request is {longest['torch.compile'] / longest['background']:.1f} times shorter")
 
-    ratios = []
+    ratios = {"the clock": [], "CPU time": []}
     for round_ in range(args.rounds):
-        order = sorted(servers, reverse=round_ % 2 == 1)
-        seconds = {name: sum(play(servers[name], requests, expected)) for name in order}
-        ratios.append(seconds["torch.compile"] / seconds["background"])
-    low, median, high = statistics.quantiles(ratios, n=4)
-    print(f"warm throughput beside torch.compile: {median:.3f} (quartiles {low:.3f} and {high:.3f})")
-    for server in servers.values():
-        server.stop()
+        passes = {name: variants[name].play() for name in sorted(variants, reverse=round_ % 2 == 1)}
+        ratios["the clock"].append(sum(passes["torch.compile"][0]) / sum(passes["background"][0]))
+        ratios["CPU time"].append(passes["torch.compile"][1] / passes["background"][1])
+    for measure, values in ratios.items():
+        low, median, high = statistics.quantiles(values, n=4)
+        print(f"warm throughput by {measure}: {median:.3f} times (quartiles {low:.3f} and {high:.3f})")
+    for variant in variants.values():
+        variant.stop()
 
 
 if __name__ == "__main__":
