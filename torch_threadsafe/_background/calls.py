@@ -50,9 +50,9 @@ class Model:
         self.name = name
         self.callback, self.recompile_limit = context.callback, options.get("recompile_limit")
         self.is_torchs = isinstance(options.get("backend") or "", str)
-        backend = torch._dynamo.eval_frame.innermost_backend(context.callback)
+        backend: Any = torch._dynamo.eval_frame.innermost_backend(context.callback)
         self.backend = functools.partial(type(backend).__call__, backend)
-        backend.__class__ = _deferring(type(backend))
+        backend.__class__ = _deferring(backend.__class__)
         self.key = backend, getattr(context, "_isolate_recompiles_id", None)
         context.fullgraph = False  # Traces stay strict, but torch would raise at the end of an eager call.
         context.enter_exit_hooks.append(lambda: _Call(self).end)
@@ -197,7 +197,7 @@ class _Call:
         return self._try_to_trace(miss, site)
 
     def _site(self, code: CodeType) -> Site:
-        sites = torch._dynamo.code_context.get_context(code)  # which reset() empties
+        sites: dict[Any, Site] = torch._dynamo.code_context.get_context(code)  # which reset() empties
         key = __name__, self.model.key
         return sites.get(key) or sites.setdefault(key, Site((code.co_filename, code.co_firstlineno)))
 
@@ -209,7 +209,7 @@ class _Call:
             self.outcomes.append(lambda returned: site.raised.pop(kind, None) if returned else None)
             return self.plainly(code, "such a call has raised before, so a later one will be traced")
         try:
-            compile_lock.__enter__(wait=False)
+            compile_lock.__enter__(wait=False)  # type: ignore[call-arg]
             if not compile_lock.held():
                 return self.plainly(code, _BUSY)
             # A program that changes a global setting for each call would never get warm otherwise.
@@ -303,8 +303,8 @@ def _kind_of_call(frame: Any) -> Hashable:
         return _describe(list(frame.f_locals.values()), 4), torch.is_grad_enabled()
 
 
-def _describe(value: Any, depth: int) -> Hashable:
-    kind = type(value)
+def _describe(value: Any, depth: int) -> Any:
+    kind: Any = type(value)
     if kind in _CONSTANTS:
         return kind, value
     if issubclass(kind, torch.Tensor):

@@ -87,9 +87,9 @@ class _Job:
     """What the backend needs, as it was during the trace. It keeps none of the call's tensors alive."""
 
     def __init__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> None:
-        self._tracing = tracing = torch._guards.TracingContext.get()
+        tracing: Any = torch._guards.TracingContext.get()
         self._compiling = torch._guards.CompileContext.try_get()
-        self._mode: Any = tracing.fake_mode
+        self._tracing, self._mode = tracing, tracing.fake_mode
         self._tracked = list(self._mode.shape_env.tracked_fakes or ())
         self._settings, self._global_state = _ThreadSettings(), torch._C._dynamo.guards.GlobalStateGuard()
         self.module, self.inputs = module, [self._fake(each) for each in inputs]

@@ -31,7 +31,8 @@ def _methods(edits: Edits, eval_frame: ModuleType) -> None:
         is_ours = type(value) is MethodType and "_threadsafe_remake" in vars(self)
         if not is_ours or value.__self__ is not self._orig_mod:
             return value
-        twin = object.__new__(_twin_class(type(value.__self__)))
+        kind: Any = type(value.__self__)
+        twin = object.__new__(_twin_class(kind))
         object.__setattr__(twin, "__dict__", vars(value.__self__))
         object.__setattr__(twin, "_threadsafe_compiled", self)
         return MethodType(value.__func__, twin)
