@@ -11,6 +11,7 @@ from . import _adapters, _patches  # noqa: F401  (importing a patch registers it
 from ._background import CompileState, compile_in_background, compile_state, wait_for_compiles, warm_up
 from ._errors import PatchError, ThreadSafetyWarning, UnsupportedError
 from ._registry import install, status, uninstall
+from ._replicas.pool import Replicas, replica
 from ._scoped import carry_scope, scoped
 from ._stats import Stats, stats
 from ._status import PatchStatus, State, StepStatus
@@ -21,6 +22,7 @@ __all__ = [
     "CompileState",
     "PatchError",
     "PatchStatus",
+    "Replicas",
     "State",
     "Stats",
     "StepStatus",
@@ -30,6 +32,7 @@ __all__ = [
     "compile_in_background",
     "compile_state",
     "install",
+    "replica",
     "scoped",
     "stats",
     "status",

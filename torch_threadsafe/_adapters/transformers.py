@@ -8,11 +8,12 @@
   this and every later load. Here the changes cover only the load.
 - A fast tokenizer stores the truncation and padding of a call, and a rotary embedding the frequencies for the
   prompt's length. Threads that share one get each other's lengths and logits. Here they take turns.
+- Some models, most of them for speech, keep a call's state on themselves. Those calls take turns too.
 """
 
 import functools
+import re
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -22,13 +23,13 @@ import torch
 from .._core.attributes import Global, make_scoped, own, own_block, own_getattr, own_setattr
 from .._core.compile_lock import compile_lock
 from .._core.locks import lock_of
-from .._core.turns import Turns
 from .._editing.edits import Edits, subclasses
 from .._editing.rewrite import wrap_in_place
 from .._editing.source import code_tree
 from .._patch import Patch
 from .._patches.groundwork import MODULE_GLOBALS, OUR_FRAMES, SCOPES
 from .._patches.state.hand_swaps import default_dtype, dtype_block
+from ._common import for_each_subclass, turns_of, wrap_method
 
 imports = Patch(
     "transformers_imports",
@@ -104,11 +105,6 @@ _STORED = (
     *("padding_strategy", "truncation_strategy", "max_length", "stride"),
     *("pad_to_multiple_of", "padding_side", "split_special_tokens"),
 )
-_turns: weakref.WeakKeyDictionary[Any, Turns] = weakref.WeakKeyDictionary()
-
-
-def _turns_of(tokenizer: object) -> Turns:
-    return _turns.get(tokenizer) or _turns.setdefault(tokenizer, Turns())
 
 
 @sharing.step(
@@ -120,7 +116,7 @@ def _tokenizer(edits: Edits, fast: ModuleType, base: ModuleType) -> None:
     """Calls with the same settings still run in parallel."""
 
     def encode(original: Callable[..., Any], /, self: Any, **arguments: Any) -> Any:
-        return _turns_of(self).run([arguments.get(name) for name in _STORED], original, self, **arguments)
+        return turns_of(self).run([arguments.get(name) for name in _STORED], original, self, **arguments)
 
     def store(original: Callable[..., None], /, self: Any, **arguments: Any) -> None:
         with lock_of(self):  # the first of a group stores; the others find that done
@@ -129,7 +125,7 @@ def _tokenizer(edits: Edits, fast: ModuleType, base: ModuleType) -> None:
     def call(original: Callable[..., Any], /, self: Any, **arguments: Any) -> Any:
         if not hasattr(type(self), "_switch_to_target_mode"):
             return original(self, **arguments)
-        return _turns_of(self).run(object(), original, self, **arguments)  # It stores its language too.
+        return turns_of(self).run(object(), original, self, **arguments)  # It stores its language too.
 
     wrap_in_place(edits, fast.TokenizersBackend._encode_plus, encode)
     wrap_in_place(edits, fast.TokenizersBackend.set_truncation_and_padding, store)
@@ -183,3 +179,54 @@ def _on_own_frequencies(forward: Callable[..., Any], embedding: Any, /, *args: A
 def _depends_on_length(embedding: Any) -> bool:
     kinds = str(embedding.rope_type)  # a name, or a dict with one for each type of layer
     return "dynamic" in kinds or "longrope" in kinds
+
+
+# By method, the classes that store a call's state on their instance and read it back. They come from a search
+# of transformers 5.27 for assignments to `self`. What every call would assign alike is left out.
+_STATEFUL = {
+    "generate": (
+        r"(Dia|GlmImage|Moshi|Qwen3OmniMoeTalker|VoxtralRealtime)ForConditionalGeneration"
+        r"|RecurrentGemmaForCausalLM|DiffusionGemmaFor\w+|\w+For(RNNT|TDT)"
+    ),
+    "forward": (
+        r"(Clvp|\w+Conformer|Wav2Vec2Bert)(Rotary|Rel)\w*(Embedding|Encoding)|\w+SinusoidalPositionalEmbedding"
+        r"|Funnel(Encoder|Decoder)|NllbMoeTop2Router|RecurrentGemma(Model|ForCausalLM)"
+    ),
+    "_rescale_layers": "RwkvModel",
+}
+
+
+@sharing.step(f"{_MODELING}: PreTrainedModel", "transformers.generation.utils: GenerationMixin.generate")
+def _state_of_a_call(edits: Edits, modeling: ModuleType, generation: ModuleType) -> None:
+    seen: set[type] = set()
+
+    def mend(model: type) -> None:
+        """A file defines its layers before the models that use them."""
+        if not (file := model.__module__).startswith("transformers.models.") or file not in sys.modules:
+            return
+        classes = [each for each in vars(sys.modules[file]).values() if isinstance(each, type)]
+        for cls in {each for each in (*classes, model) if each.__module__ == file} - seen:
+            seen.add(cls)
+            for name, pattern in _STATEFUL.items():
+                if hasattr(cls, name) and re.fullmatch(pattern, cls.__name__):
+                    wrap_method(edits, cls, name, _alone)
+            if cls.__name__ == "WhisperForConditionalGeneration":
+                wrap_method(edits, cls, "generate", _generate)
+
+    wrap_method(edits, generation.GenerationMixin, "generate", _generate)
+    for_each_subclass(edits, modeling.PreTrainedModel, mend)
+
+
+def _alone(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return turns_of(module).run(object(), original, module, *args, **kwargs)
+
+
+def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls run together, except with an option that changes the model's configuration."""
+    settings = kwargs.get("generation_config") or getattr(model, "generation_config", None)
+    exits_early = kwargs.get("assistant_early_exit", getattr(settings, "assistant_early_exit", None))
+    if exits_early or (
+        kwargs.get("return_token_timestamps") and model.config._attn_implementation != "eager"
+    ):
+        return _alone(original, model, *args, **kwargs)
+    return turns_of(model).run(None, original, model, *args, **kwargs)
