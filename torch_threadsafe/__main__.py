@@ -1,11 +1,15 @@
 """python -m torch_threadsafe {run,status,check}"""
 
 import argparse
+import atexit
 import os
 import runpy
 import sys
+from contextlib import ExitStack
 
 from . import PatchError, install
+
+RACES_FOUND = 66  # as with Go's and LLVM's race detectors
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -17,9 +21,10 @@ def main(argv: list[str] | None = None) -> int:
     run = commands.add_parser(
         "run",
         help="install, then run a script or module unchanged",
-        usage="%(prog)s [-h] [--strict] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        usage="%(prog)s [-h] [--strict] [--find-races] (SCRIPT | -m MODULE) [ARGUMENT ...]",
     )
     run.add_argument("--strict", action="store_true", help="stop if a patch does not recognise this torch")
+    run.add_argument("--find-races", action="store_true", help="report races on the program's own state")
     run.add_argument("-m", dest="module", action="store_true", help="the program is a module")
     run.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
     status = commands.add_parser("status", help="print versions and the state of every patch")
@@ -41,7 +46,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.exit(2, f"torch_threadsafe: {error}\n")
 
     if args.command == "run":
-        _run(program, as_module=args.module)
+        (_find_races if args.find_races else _run)(program, as_module=args.module)
         return 0
     if args.command == "status":
         from ._report import print_report
@@ -61,6 +66,33 @@ def _run(program: list[str], as_module: bool) -> None:
     if not sys.flags.safe_path:  # as `python script.py` does, in place of the working directory
         sys.path[0] = os.path.dirname(os.path.realpath(program[0]))
     runpy.run_path(program[0], run_name="__main__")
+
+
+def _find_races(program: list[str], as_module: bool) -> None:
+    from ._finder.tracing import finding_races
+
+    def report(text: str) -> None:
+        races.append(text)
+        print(f"torch_threadsafe: {text}", file=sys.stderr, flush=True)
+
+    @atexit.register  # The program's threads can outlive its last line.
+    def finish() -> None:
+        stack.close()
+        if races:
+            print(f"torch_threadsafe: races found: {len(races)}", file=sys.stderr, flush=True)
+        if races and succeeded:
+            sys.stdout.flush()
+            os._exit(RACES_FOUND)
+
+    races: list[str] = []
+    stack, succeeded = ExitStack(), False
+    stack.enter_context(finding_races(report))
+    try:
+        _run(program, as_module)
+        succeeded = True
+    except SystemExit as end:
+        succeeded = not end.code
+        raise
 
 
 if __name__ == "__main__":

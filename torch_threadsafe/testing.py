@@ -1,18 +1,24 @@
 """Finds out whether your own code is safe to call from several threads. Needs no pytest or `install()`."""
 
+import asyncio
 import dataclasses
+import inspect
+import pickle
+import random
 import reprlib
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
+from ._finder.tracing import finding_races, running
 from ._stacks import current_frames, outwards_from
 
 __all__ = ["hammer"]
@@ -20,6 +26,14 @@ __all__ = ["hammer"]
 _SWITCH_SECONDS = 1e-5  # so that threads interrupt each other nearly anywhere
 _FRAMES_SHOWN = 12
 _MOST_RESULTS = 16  # different ones, kept for each input
+_REPEATS = 8  # of a call alone, to see whether it is random
+_FINDER_SECONDS = 30
+
+_Differ = Callable[[Any, Any], str | None]
+
+
+class _Hang(AssertionError):
+    pass
 
 
 class _Result(NamedTuple):
@@ -30,7 +44,7 @@ class _Result(NamedTuple):
 
 def hammer(
     function: Callable[..., Any],
-    inputs: Sequence[tuple[Any, ...]],
+    inputs: Sequence[tuple[Any, ...] | Mapping[str, Any]],
     *,
     threads: int = 8,
     rounds: int = 20,
@@ -41,23 +55,25 @@ def hammer(
     """Call `function` from several threads at once, and compare with the same calls made one at a time.
 
     The threads go first, after `torch.compiler.reset()`, so they meet whatever happens on first use. Each
-    call gets its own copies of the tensors and containers among its arguments.
+    call gets its own copies of the tensors and containers among its arguments. A coroutine is run to its
+    end, and a generator gives the list of its items.
 
     Args:
-        inputs: One tuple of arguments for each call.
+        inputs: For each call, a tuple of arguments or a dict of keyword arguments.
         rounds: How often each thread calls with each input. The threads start every round together.
         timeout: Seconds for all the threads' calls, and as many again for those made one at a time.
         rtol, atol: For comparing tensors and floats, as in `torch.testing.assert_close`.
 
     Raises:
-        AssertionError: A call gave another value, raised or hung. It shows the input and the stacks.
+        AssertionError: A call gave another value, raised or hung. It shows the input, the stacks and
+            what the race finder sees, or says that the function is random.
     """
     inputs = list(inputs)
     if not inputs or threads < 1 or rounds < 1:
         raise ValueError("hammer() needs at least one input, one thread and one round")
-    if wrong := [each for each in inputs if not isinstance(each, tuple)]:
+    if wrong := [each for each in inputs if not isinstance(each, tuple | Mapping)]:
         raise TypeError(
-            f"each input must be a tuple of arguments, such as (x,), not a {type(wrong[0]).__name__}"
+            f"each input must be a tuple of arguments, such as (x,), or a dict, not a {type(wrong[0]).__name__}"
         )
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
@@ -65,6 +81,23 @@ def hammer(
     def differ(got: Any, want: Any) -> str | None:
         return _difference(got, want, rtol, atol)
 
+    try:
+        _compare(function, inputs, threads, rounds, timeout, differ)
+    except _Hang:
+        raise
+    except AssertionError as failure:
+        failure.args = ("\n".join([str(failure), *_races(function, inputs, threads, timeout)]),)
+        raise
+
+
+def _compare(
+    function: Callable[..., Any],
+    inputs: list[Any],
+    threads: int,
+    rounds: int,
+    timeout: float,
+    differ: _Differ,
+) -> None:
     usual = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
@@ -75,6 +108,8 @@ def hammer(
     for index, (results, (want,)) in enumerate(zip(together, alone, strict=True)):
         for got in results:
             if difference := differ(got.value, want.value):
+                if cause := _variation(function, inputs[index], differ, timeout):
+                    raise AssertionError(f"With {_call(inputs, index)} {cause}\n{difference}\n")
                 raise AssertionError(
                     f"{_call(inputs, index)} gave thread {got.thread} another value than it gives alone:\n"
                     f"{difference}\n\nAs that call returned:\n{got.stacks}"
@@ -87,7 +122,7 @@ class _Run:
         function: Callable[..., Any],
         inputs: list[Any],
         threads: int,
-        differ: Callable[[Any, Any], str | None],
+        differ: _Differ,
     ) -> None:
         self._function, self._inputs, self._differ = function, inputs, differ
         self._barrier = threading.Barrier(threads)
@@ -118,7 +153,7 @@ class _Run:
         for message, error in self._failures[:1]:
             raise AssertionError(f"{how.capitalize()}, {message}") from error
         if stacks:
-            raise AssertionError(f"Not done after {timeout:g} s {how}: {'; '.join(hung)}\n\n{stacks}")
+            raise _Hang(f"Not done after {timeout:g} s {how}: {'; '.join(hung)}\n\n{stacks}")
         return self._results
 
     def _work(self, number: int, rounds: int, timeout: float) -> None:
@@ -139,7 +174,7 @@ class _Run:
         name = threading.current_thread().name
         self._calling[name] = index
         try:
-            value = _copied(self._function(*_copied(self._inputs[index], keep_grad=True)))
+            value = _outcome(self._function, self._inputs[index])
             seen = self._results[index]
             if len(seen) < _MOST_RESULTS and all(self._differ(value, other.value) for other in seen):
                 seen.append(_Result(value, name, self._stacks()))
@@ -165,6 +200,49 @@ class _Run:
                 stacks[thread.name] = stack[: ours[0]][:_FRAMES_SHOWN] if in_call else []
         del frames  # They keep other threads' tensors alive.
         return "".join(f"Thread {name}:\n{_formatted(stack)}" for name, stack in stacks.items())
+
+
+def _outcome(function: Callable[..., Any], given: Any) -> Any:
+    async def awaited(value: Any) -> Any:
+        return [_copied(item) async for item in value] if inspect.isasyncgen(value) else await value
+
+    arguments = _copied(given if isinstance(given, tuple) else dict(given), keep_grad=True)
+    value = function(*arguments) if isinstance(given, tuple) else function(**arguments)
+    if inspect.isawaitable(value) or inspect.isasyncgen(value):
+        value = asyncio.run(awaited(value))
+    return [_copied(item) for item in value] if inspect.isgenerator(value) else _copied(value)
+
+
+def _random_states() -> list[Any]:
+    numpy = sys.modules.get("numpy.random")
+    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+    return [random.getstate(), numpy and pickle.dumps(numpy.get_state()), *(each.tolist() for each in states)]
+
+
+def _variation(function: Callable[..., Any], given: Any, differ: _Differ, timeout: float) -> str:
+    """Why a call gives different values even when it is alone, or "" if it does not."""
+
+    def call() -> Any:
+        before, value = _random_states(), _outcome(function, given)
+        drew.append(before != _random_states())
+        return value
+
+    drew: list[bool] = []
+    if len(_Run(call, [()], 1, differ).results(_REPEATS, timeout)[0]) == 1:
+        return ""
+    if any(drew):
+        return "this function is random: it gives different values when it is called alone, too. Seed it."
+    return "it gives different values when it is called alone, too. It keeps state, or has a generator of its own."
+
+
+def _races(function: Callable[..., Any], inputs: list[Any], threads: int, timeout: float) -> list[str]:
+    """What the race finder has seen, if it is on, or else what it sees in one more round."""
+    if running:
+        return running[-1].reports
+    reports: list[str] = []
+    with finding_races(reports.append), suppress(AssertionError):
+        _Run(function, inputs, threads, lambda *_: None).results(1, min(timeout, _FINDER_SECONDS))
+    return reports
 
 
 def _formatted(stack: list[tuple[CodeType, int]]) -> str:

@@ -29,6 +29,7 @@ _PLAIN_DATA |= {"contextlib", "random", "_random"}
 _SHARED = (
     *("torch._dynamo.", "torch._inductor.", "torch.fx.graph.", "torch.distributed.", "torch.cuda."),
     *("transformers.tokenization_utils_base.", "tokenizers.", "sentencepiece.", "tiktoken."),
+    "torch_threadsafe.",
     "accelerate.utils.offload.",  # the weights of an offloaded model
 )
 _CONSTANTS = (type(None), int, float, complex, str, bytes, type, ModuleType, torch.dtype, torch.device)
