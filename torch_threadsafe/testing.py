@@ -72,9 +72,7 @@ def hammer(
     if not inputs or threads < 1 or rounds < 1:
         raise ValueError("hammer() needs at least one input, one thread and one round")
     if wrong := [each for each in inputs if not isinstance(each, tuple | Mapping)]:
-        raise TypeError(
-            f"each input must be a tuple of arguments, such as (x,), or a dict, not a {type(wrong[0]).__name__}"
-        )
+        raise TypeError(f"each input must be a tuple of arguments or a dict, not a {type(wrong[0]).__name__}")
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
 
@@ -232,13 +230,13 @@ def _variation(function: Callable[..., Any], given: Any, differ: _Differ, timeou
         return ""
     if any(drew):
         return "this function is random: it gives different values when it is called alone, too. Seed it."
-    return "it gives different values when it is called alone, too. It keeps state, or has a generator of its own."
+    return "its values differ when it is called alone, too. It keeps state, or has a generator of its own."
 
 
 def _races(function: Callable[..., Any], inputs: list[Any], threads: int, timeout: float) -> list[str]:
     """What the race finder has seen, if it is on, or else what it sees in one more round."""
     if running:
-        return running[-1].reports
+        return running[-1].watcher.reports
     reports: list[str] = []
     with finding_races(reports.append), suppress(AssertionError):
         _Run(function, inputs, threads, lambda *_: None).results(1, min(timeout, _FINDER_SECONDS))

@@ -144,7 +144,7 @@ def _is_changed(model: Any, pipeline: Any) -> bool:
 
 
 @functools.cache
-def _names_in(cls: type) -> set[str]:
+def _names_in(cls: Any) -> set[str]:
     """The attributes that diffusers' own methods of a class mention."""
     own = [base for base in cls.__mro__ if base.__module__.startswith("diffusers")]
     methods = [

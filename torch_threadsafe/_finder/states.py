@@ -73,6 +73,7 @@ class Watcher:
         self._objects: dict[int, Watched] = {}
         self._containers: weakref.WeakValueDictionary[int, Watched] = weakref.WeakValueDictionary()
         self._reported: set[object] = set()
+        self.reports: list[str] = []
         self.packages: set[str] = set()
         """Those of the watched objects' classes."""
 
@@ -161,12 +162,13 @@ class Watcher:
         self._reported |= marks
         if is_new:
             first = "draws from" if watched.cure is Cure.STREAM else "changes"
-            self._report(
+            self.reports.append(
                 f"race on {path}{f' (class {watched.owner})' if watched.owner else ''}\n"
                 f"  Thread {write.thread.name!r} {first} it:\n{_lines(write)}"
                 f"  Thread {other.thread.name!r} {verb} it, with no lock or hand-over between them:\n"
                 f"{_lines(other)}{textwrap.indent(f'Cure: {watched.cure.value}', '  ')}\n"
             )
+            self._report(self.reports[-1])
 
 
 def _is_code(value: Any) -> bool:

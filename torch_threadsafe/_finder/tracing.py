@@ -125,8 +125,7 @@ def _is_mended(frame: FrameType) -> bool:
 
 class Finder:
     def __init__(self, report: Callable[[str], object]) -> None:
-        self.reports: list[str] = []
-        self.watcher = Watcher(lambda text: (self.reports.append(text), report(text)))
+        self.watcher = Watcher(report)
         self.settings, self.is_over = Watched("", "", Cure.SETTING), False
 
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -236,7 +235,7 @@ class _Frame:
             self._may_change(self._finder.settings, ".".join([value.__name__, *names]), look)
         elif is_store and watched:
             key, is_item = self._key(steps[-1]), steps[-1].is_item and isinstance(value, CONTAINERS)
-            if key is not ANY:
+            if key not in (ANY, "_interrupt"):  # That is how a diffusers pipeline is cancelled.
                 self._may_change(watched, key, lambda: _look_up(value, key))
             elif is_item:
                 self._may_change(watched, ANY)

@@ -36,7 +36,7 @@ _CONSTANTS = (type(None), int, float, complex, str, bytes, type, ModuleType, tor
 
 
 @functools.lru_cache(4096)
-def is_shared(kind: type) -> bool:
+def is_shared(kind: Any) -> bool:
     """Whether a copy refers to the very same instances of `kind`."""
     if issubclass(kind, (torch.nn.Module, torch.Tensor, *_CODE)):
         return False
@@ -49,7 +49,7 @@ def is_shared(kind: type) -> bool:
 
 
 @functools.lru_cache(4096)
-def _slots(kind: type) -> list[Any]:
+def _slots(kind: Any) -> list[Any]:
     slotted = [base for base in kind.__mro__ if "__slots__" in vars(base)] + [collections.defaultdict]
     members = [member for base in slotted if issubclass(kind, base) for member in vars(base).values()]
     return [member for member in members if type(member) is MemberDescriptorType]

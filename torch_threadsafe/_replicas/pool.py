@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .._core.context import Block, here
 from .._core.locks import after_fork, new_lock
@@ -138,7 +138,7 @@ class Replicas(Generic[_T]):
         return not (loan.is_exclusive or is_full or any(each.is_exclusive for each in ahead))
 
 
-_pools: weakref.WeakSet[Replicas[object]] = weakref.WeakSet()
+_pools: weakref.WeakSet[Replicas[Any]] = weakref.WeakSet()
 
 
 def _forget_lost_threads() -> None:
