@@ -1,6 +1,6 @@
 """Tiny models of transformers and pipelines of diffusers, with random weights, for the sweep.
 
-Each builder gives the object to share, and `ask(obj, n)`: request `n` of four, with its own input and options.
+Each builder gives the object to share, and `ask(obj, n)`: request `n`, with its own input and options.
 """
 
 import functools
@@ -85,15 +85,17 @@ def listen(model, n):
 
 LISTENER = {"num_mel_bins": 8, "subsampling_conv_channels": 4, "hidden_size": 16, "intermediate_size": 16}
 LISTENER |= {"num_hidden_layers": 1, "num_attention_heads": 2}
-DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
+LONGROPE |= {"rope_theta": 1e4, "original_max_position_embeddings": 12}
 CAUSAL, SEQ2SEQ, BASE = t.AutoModelForCausalLM, t.AutoModelForSeq2SeqLM, t.AutoModel
 read, look = encode(tokens), encode(lambda n: random(n, 1 + n, 3, 16, 16))
 hear = encode(lambda n: random(n, 1, 400 + 100 * n))
 
 TRANSFORMERS = {
     **each(CAUSAL, "gpt2 mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi phi3", write),
-    **each(CAUSAL, "opt bloom gpt_neox gptj olmo2 granite starcoder2 mamba rwkv xglm", write),
-    **each(CAUSAL, "llama", write, rope_parameters=DYNAMIC, max_position_embeddings=8),
+    **each(CAUSAL, "opt bloom gpt_neox gptj olmo2 granite starcoder2 mamba xglm", write),
+    **each(CAUSAL, "llama", write, rope_parameters=LONGROPE, max_position_embeddings=48),
+    **each(CAUSAL, "rwkv", write, rescale_every=1),
     **each(CAUSAL, "recurrent_gemma", write, num_hidden_layers=3),
     **each(SEQ2SEQ, "t5 bart marian pegasus m2m_100", write),
     **each(SEQ2SEQ, "nllb-moe", write, encoder_sparse_step=1, decoder_sparse_step=1),

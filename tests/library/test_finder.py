@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import os
 import queue
 import re
@@ -250,13 +251,13 @@ def test_it_is_silent_on_sound_programs_and_changes_nothing():
 def test_hammer_names_the_race_or_says_that_the_function_is_random():
     def request(x):
         model.memory = x
-        both_inside.wait(TIMEOUT) if len(model.log) < 2 else None
-        model.log.append(None)
+        if next(calls) < 2:
+            both_inside.wait(TIMEOUT)
         return model.memory
 
-    model, both_inside = Net(), threading.Barrier(2)
+    model, both_inside, calls = Net(), threading.Barrier(2), itertools.count()
     with pytest.raises(AssertionError, match=r"(?s)another value.*race on model\.memory.*Replicas"):
-        hammer(request, [{"x": X}, {"x": X + 1}], threads=2, rounds=1)
+        hammer(request, [{"x": X}, {"x": X + 1}, {"x": X + 2}], threads=2, rounds=1)
     with pytest.raises(AssertionError, match="this function is random"):
         hammer(nn.Dropout(), [(torch.ones(64),)], threads=2, rounds=1)
     with pytest.raises(AssertionError, match="keeps state"):

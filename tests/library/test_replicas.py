@@ -126,7 +126,10 @@ def test_compiled_forwards_follow_the_copy_and_are_not_compiled_again():
         model.forward = torch.compile(model.forward, backend=backend)
         return model
 
-    for prepare in (in_place, forward, lambda model: torch.compile(model, backend=backend)):
+    def wrapped(model):
+        return torch.compile(model, backend=backend)
+
+    for prepare in (in_place, forward, wrapped):
         torch.compiler.reset()
         backend = Backend()
         before = (model := prepare(Net()))(X)
@@ -163,7 +166,8 @@ def test_weights_of_other_kinds():
     models = [nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), nn.utils.weight_norm(nn.Linear(4, 4))]
     models += [odd, nn.LSTM(4, 4), torch.fx.symbolic_trace(Net()), torch.jit.script(Counter())]
     for model in models:
-        assert pointers(new := replica(model)) == pointers(model), model
+        new = replica(model)
+        assert pointers(new) == pointers(model), model
         torch.testing.assert_close(new(X), model(X))
     packed = torch.ao.nn.quantized.dynamic.Linear(4, 4)
     assert replica(packed)._packed_params._packed_params is packed._packed_params._packed_params

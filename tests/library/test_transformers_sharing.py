@@ -4,6 +4,7 @@ import copy
 
 import torch
 
+from torch_threadsafe import replica
 from torch_threadsafe._check.harness import Gate, race
 
 from .support import cured_by, isolated, needs_transformers
@@ -105,3 +106,32 @@ def test_hidden_states_of_a_model_with_graph_breaks():
     got = race(lambda: states(compiled, 1), gate, lambda: states(compiled, 2))
     assert [len(each) for each in got] == [2, 2], "lost hidden states"
     torch.testing.assert_close(got, alone)
+
+
+@cured_by("transformers_sharing.state_of_a_call", "Error")
+def test_models_that_keep_a_calls_state():
+    import transformers
+
+    def write(length, **options):
+        tokens = torch.arange(1, 1 + length)[None]
+        options |= {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(tokens, **options).logits
+
+    def check(first, second, place, **options):
+        alone, gate = (first(), second()), Gate()
+        with place.register_forward_hook(lambda *_: gate()):
+            torch.testing.assert_close(race(first, gate, second, **options), alone)
+
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 3, "eos_token_id": None}
+    model = transformers.RecurrentGemmaForCausalLM(transformers.RecurrentGemmaConfig(**sizes)).eval()
+    check(lambda: write(3), lambda: write(5), model.lm_head, may_wait=True)
+
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).eval()
+    check(lambda: write(3), lambda: write(5), model.lm_head)  # These share no state, and must not wait.
+    check(lambda: write(3, assistant_early_exit=1), lambda: write(5), model.lm_head, may_wait=True)
+
+    model = transformers.RwkvForCausalLM(transformers.RwkvConfig(**sizes, rescale_every=1)).eval()
+    alone, replicas = copy.deepcopy(model), [replica(model), replica(model)]
+    for each in replicas:  # Its first call rescales its weights.
+        torch.testing.assert_close(*(m(torch.tensor([[1, 2]])).logits for m in (each, alone)), atol=0, rtol=0)

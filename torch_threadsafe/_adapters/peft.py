@@ -97,7 +97,9 @@ def _divide(edits: Edits, cls: type, name: str) -> None:
         else:
             layer.__dict__[name] = value
 
-    edits.add(cls, name, property(_Getter(read).__getitem__, assign))
+    # Under a second name, since Dynamo's guards look into a module's dict first, past any property.
+    edits.add(cls, alias := f"_threadsafe{name}", property(_Getter(read).__getitem__))
+    edits.add(cls, name, property(lambda layer: getattr(layer, alias), assign))
 
 
 def _keep_changes(own: _Values) -> None:

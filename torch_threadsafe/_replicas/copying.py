@@ -33,6 +33,7 @@ _SHARED = (
     "accelerate.utils.offload.",  # the weights of an offloaded model
 )
 _CONSTANTS = (type(None), int, float, complex, str, bytes, type, ModuleType, torch.dtype, torch.device)
+_PACKED_WEIGHTS = torch.ScriptObject  # of a quantised layer
 
 
 @functools.lru_cache(4096)
@@ -42,7 +43,7 @@ def is_shared(kind: Any) -> bool:
         return False
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     return (
-        issubclass(kind, _CONSTANTS)
+        issubclass(kind, (*_CONSTANTS, _PACKED_WEIGHTS))
         or not packages & sys.stdlib_module_names <= _PLAIN_DATA
         or any(f"{base.__module__}.".startswith(_SHARED) for base in kind.__mro__)
     )

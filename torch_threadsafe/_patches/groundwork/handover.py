@@ -93,6 +93,8 @@ def executors(edits: Edits, module: ModuleType, futures: ModuleType) -> None:
     def outcome(future: Any) -> Any:
         """`result()` and `exception()` both read this once it is done. A wrapper would be in tracebacks."""
         _take_result(future)
+        if "_exception" not in future.__dict__:  # Gradio's jobs ask the future that they stand for.
+            raise AttributeError("_exception")
         return future.__dict__["_exception"]
 
     expect_parameters(make, "self", "future")
