@@ -3,7 +3,6 @@
 It stands outside the package, whose import loads torch, so that without the flags it costs nothing.
 """
 
-import sys
 from collections.abc import Generator
 from contextlib import ExitStack
 
@@ -25,38 +24,41 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def _is_on(config: pytest.Config) -> bool:
-    return bool(config.getoption("torch_threadsafe") or config.getoption("find_races"))
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """The finder follows only the locks that are made after it has begun, so it precedes conftest.py."""
+    if early_config.known_args_namespace.find_races:
+        _find_races(early_config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    races = config.stash[_RACES] = []
-    if _is_on(config):
+    if config.getoption("find_races") and _RACES not in config.stash:  # A conftest.py has loaded the plugin.
+        _find_races(config)
+    elif config.getoption("torch_threadsafe"):
         import torch_threadsafe
 
         torch_threadsafe.install()
-    if config.getoption("find_races"):
-        from torch_threadsafe._finder.tracing import finding_races
 
-        def report(text: str) -> None:
-            races.append(text)
-            print(f"torch_threadsafe: {text}", file=sys.stderr, flush=True)
 
-        config.add_cleanup((stack := ExitStack()).close)
-        stack.enter_context(finding_races(report))
+def _find_races(config: pytest.Config) -> None:
+    from torch_threadsafe import install
+    from torch_threadsafe._finder.tracing import finding_races, print_race
+
+    install()
+    config.add_cleanup((stack := ExitStack()).close)
+    config.stash[_RACES] = stack.enter_context(finding_races(print_race))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if (races := item.config.stash[_RACES]) and report.passed:
+    if (races := item.config.stash.get(_RACES, [])) and report.passed:
         report.outcome, report.longrepr = "failed", "\n".join(races)
     races.clear()
     return report
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:
-    if not _is_on(config):
+    if not (config.getoption("torch_threadsafe") or config.getoption("find_races")):
         return None
     import torch_threadsafe
 

@@ -1,11 +1,10 @@
 """python -m torch_threadsafe {run,status,check}"""
 
 import argparse
-import atexit
 import os
 import runpy
 import sys
-from contextlib import ExitStack
+import threading
 
 from . import PatchError, install
 
@@ -46,7 +45,9 @@ def main(argv: list[str] | None = None) -> int:
         parser.exit(2, f"torch_threadsafe: {error}\n")
 
     if args.command == "run":
-        (_find_races if args.find_races else _run)(program, as_module=args.module)
+        if args.find_races:
+            return _find_races(program, as_module=args.module)
+        _run(program, as_module=args.module)
         return 0
     if args.command == "status":
         from ._report import print_report
@@ -68,31 +69,19 @@ def _run(program: list[str], as_module: bool) -> None:
     runpy.run_path(program[0], run_name="__main__")
 
 
-def _find_races(program: list[str], as_module: bool) -> None:
-    from ._finder.tracing import finding_races
+def _find_races(program: list[str], as_module: bool) -> int:
+    from ._finder.tracing import finding_races, print_race
 
-    def report(text: str) -> None:
-        races.append(text)
-        print(f"torch_threadsafe: {text}", file=sys.stderr, flush=True)
-
-    @atexit.register  # The program's threads can outlive its last line.
-    def finish() -> None:
-        stack.close()
-        if races:
-            print(f"torch_threadsafe: races found: {len(races)}", file=sys.stderr, flush=True)
-        if races and succeeded:
-            sys.stdout.flush()
-            os._exit(RACES_FOUND)
-
-    races: list[str] = []
-    stack, succeeded = ExitStack(), False
-    stack.enter_context(finding_races(report))
-    try:
-        _run(program, as_module)
-        succeeded = True
-    except SystemExit as end:
-        succeeded = not end.code
-        raise
+    with finding_races(print_race) as races:
+        try:
+            _run(program, as_module)
+        except SystemExit as end:
+            if end.code:
+                raise
+        threading._shutdown()  # type: ignore[attr-defined]  # Its threads can outlive its last line.
+    if races:
+        print(f"torch_threadsafe: races found: {len(races)}", file=sys.stderr)
+    return RACES_FOUND if races else 0
 
 
 if __name__ == "__main__":

@@ -237,8 +237,7 @@ def _races(function: Callable[..., Any], inputs: list[Any], threads: int, timeou
     """What the race finder has seen, if it is on, or else what it sees in one more round."""
     if running:
         return running[-1].watcher.reports
-    reports: list[str] = []
-    with finding_races(reports.append), suppress(AssertionError):
+    with finding_races() as reports, suppress(AssertionError):
         _Run(function, inputs, threads, lambda *_: None).results(1, min(timeout, _FINDER_SECONDS))
     return reports
 

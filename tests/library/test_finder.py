@@ -29,7 +29,7 @@ X = torch.ones(2, 4)
 
 def races_in(prepare):
     """`prepare()` gives two jobs. The second begins when the first is done, so no answer is ever wrong."""
-    with finding_races((reports := []).append):
+    with finding_races() as reports:
         first, second = prepare()
         done = threading.Event()
         later = Worker(lambda: done.wait(TIMEOUT) and second())
@@ -203,7 +203,7 @@ def test_it_names_torchs_settings_and_a_seeded_stream():
 
     for change, name in ((precision, "set_float32_matmul_precision"), (flag, "backends.mkldnn.enabled")):
         (report,) = races_in(lambda change=change: (lambda: X @ X.T, change))
-        assert report.startswith(f"race on torch.{name}") and "scoped(" in report, report
+        assert report.startswith(f"race on torch.{name}") and "scoped(matmul_precision=" in report, report
     (report,) = races_in(lambda: (lambda: seed_and_share(None), int))
     assert "random stream" in report and "torch.Generator" in report and "in seed_and_share" in report
     assert not races_in(lambda: (lambda: seed_and_share(torch.Generator()), int))
@@ -231,7 +231,7 @@ def test_it_is_silent_on_sound_programs_and_changes_nothing():
         holders.append(Holder(Net()))
         holders[0].model.train()
 
-    with finding_races((reports := []).append):
+    with finding_races() as reports:
         model, total, lock, barrier = Net(), 0, threading.Lock(), threading.Barrier(2)
         compiled = torch.compile(model, backend=(backend := Backend()), fullgraph=True)
         sys.setswitchinterval(1e-5)
@@ -283,18 +283,22 @@ def test_hammer_runs_generators_and_coroutines_to_their_end():
 
 
 PROGRAM = """
-import threading, torch
+import contextlib, threading, torch
+from conftest import lock
 model = torch.nn.Identity()
-def request():
-    model.memory = torch.ones(1)
-    return model.memory
-def test_racy():
-    threads = [threading.Thread(target=request) for _ in range(2)]
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
+def request(lock):
+    with lock:
+        model.memory = torch.ones(1)
+        return model.memory
+def started(lock):
+    threads = [threading.Thread(target=request, args=[lock]) for _ in range(2)]
+    return [thread.start() or thread for thread in threads]
 def test_sound():
-    request()
+    [thread.join() for thread in started(lock)]
+def test_racy():
+    [thread.join() for thread in started(contextlib.nullcontext())]
 if __name__ == "__main__":
-    test_racy()
+    threading.Thread(target=lambda: threading.main_thread().join(60) or test_racy()).start()
 """
 
 
@@ -307,6 +311,7 @@ if __name__ == "__main__":
 )
 def test_the_flag_of_the_command_and_of_the_plugin(command, status, summary, tmp_path):
     (tmp_path / "test_it.py").write_text(PROGRAM)
+    (tmp_path / "conftest.py").write_text("import threading; lock = threading.Lock()")
     own = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
     arguments = [sys.executable, "-m", *command.split(), "--find-races", "test_it.py"]
     done = subprocess.run(arguments, cwd=tmp_path, env=os.environ | own, capture_output=True, timeout=200)

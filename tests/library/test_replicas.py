@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.jit._script import script  # torch 2.16 has no public name for it
 
 from torch_threadsafe import Replicas, replica
 from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker, race
@@ -164,7 +165,7 @@ def test_weights_of_other_kinds():
     odd.weight.scales = torch.ones(4)
     assert type(weight := replica(odd).weight) is Quantised and weight.scales is odd.weight.scales
     models = [nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), nn.utils.weight_norm(nn.Linear(4, 4))]
-    models += [odd, nn.LSTM(4, 4), torch.fx.symbolic_trace(Net()), torch.jit.script(Counter())]
+    models += [odd, nn.LSTM(4, 4), torch.fx.symbolic_trace(Net()), script(Counter())]
     for model in models:
         new = replica(model)
         assert pointers(new) == pointers(model), model

@@ -23,6 +23,7 @@ from .support import cured_by, isolated, needs
 from .test_no_harm import compare
 
 X, TOKENS = torch.ones(1, 4), torch.tensor([[1, 2, 3]])
+NOISY = torch.ones(1, 4, 4, 4), 1, torch.ones(1, 2, 4)  # latents, a timestep and a prompt
 RACED = "Error"  # The races show as wrong values, and as many kinds of error.
 gates = {}
 
@@ -124,7 +125,7 @@ def test_pefts_blocks():
     warnings.simplefilter("ignore")
     model = tuned(peft.LoraConfig, target_modules=["0", "2"], modules_to_save=["3"])
     plain = torch.no_grad()(lambda: model(X))
-    with finding_races((races := []).append):
+    with finding_races() as races:
         each_gets_what_it_gets_alone(within(model.disable_adapter, plain), plain)
     each_gets_what_it_gets_alone(within(lambda: rescale_adapter_scale(model, 0.5), plain), plain)
     each_gets_what_it_gets_alone(within(model.disable_adapter, plain), gradient)
@@ -224,13 +225,11 @@ def test_pipelines():
         target._interrupt = True
 
     def denoise(scale):
-        return model(torch.ones(1, 4, 4, 4), 1, torch.ones(1, 2, 4), cross_attention_kwargs={"scale": scale})[
-            0
-        ]
+        return model(*NOISY, cross_attention_kwargs={"scale": scale}).sample
 
     pipe = pipeline()
     twin = type(pipe)(**pipe.components)
-    with finding_races((races := []).append):
+    with finding_races() as races:
         each_gets_what_it_gets_alone(lambda: draw(pipe, 2), lambda: draw(pipe, 3))
     assert not races, races[0]
     each_gets_what_it_gets_alone(lambda: draw(pipe, 2), lambda: draw(twin, 3))
@@ -254,6 +253,7 @@ def test_pipelines():
     pipe = pipeline("StableDiffusionXLPipeline", unet=unet(addition_embed_type="text_time", **extra).half())
     pipe.vae.half().decoder.conv_in.register_forward_hook(pause)
     options = {"on_step": lambda _: None, "pooled_prompt_embeds": X.half(), "guidance_scale": 1}
+    options["negative_prompt_embeds"] = None
     each_gets_what_it_gets_alone(lambda: draw(pipe, 1, **options), lambda: draw(pipe, 2, **options))
     assert pipe.vae.dtype is torch.float16
 
@@ -277,7 +277,6 @@ def what_turns_see(installed):
     model, learnt, pipe, choose = tuned(), prompted(), pipeline(), random.Random(0).choice
     offloaded = cpu_offload(nn.Sequential(Pausing(4, 4)), torch.device("cpu"))
     pipe.unet.add_adapter(LoraConfig(target_modules=["to_v"], init_lora_weights=False))
-    scaled = torch.ones(1, 4, 4, 4), 1, torch.ones(1, 2, 4)
     calls = [
         lambda: model(X),
         lambda: model(X, adapter_names=[choose(["a", "b", "__base__", "absent"])]),
@@ -287,7 +286,7 @@ def what_turns_see(installed):
         lambda: learnt(TOKENS).logits,
         lambda: learnt.generate(input_ids=TOKENS, attention_mask=torch.ones(1, 3), max_new_tokens=1),
         lambda: offloaded(X * choose([0, 1, 1])),
-        lambda: pipe.unet(*scaled, cross_attention_kwargs={"scale": choose([0, 0.3, 1])})[0],
+        lambda: pipe.unet(*NOISY, cross_attention_kwargs={"scale": choose([0, 0.3, 1])})[0],
         lambda: draw(pipe, choose([1, 2])),
     ]
     managers = [model.disable_adapter, learnt.disable_adapter, lambda: rescale_adapter_scale(model, 0.3)]

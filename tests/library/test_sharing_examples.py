@@ -73,7 +73,7 @@ def serve_gradio(app):
 def test_each_server_answers_as_the_pipeline_does_alone_and_has_no_race():
     os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/sharing/servers.py"))
-    pipeline, races = tiny_pipeline(), []
+    pipeline = tiny_pipeline()
     alone = [
         pipeline(prompt.replace("+", " "), max_new_tokens=tokens, do_sample=False)[0]["generated_text"]
         for prompt, tokens in REQUESTS
@@ -83,7 +83,7 @@ def test_each_server_answers_as_the_pipeline_does_alone_and_has_no_race():
         serve: example[f"{serve.__name__[6:]}_app"](pool)
         for serve in (serve_fastapi, serve_flask, serve_gradio)
     }
-    with finding_races(races.append):
+    with finding_races() as races:
         for serve, app in apps.items():
             ask = serve(app)
             assert together(lambda n, ask=ask: ask(*REQUESTS[n % 3]), 6) == alone * 2, serve

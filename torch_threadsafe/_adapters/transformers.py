@@ -185,7 +185,7 @@ def _depends_on_length(embedding: Any) -> bool:
 # of transformers 5.27 for assignments to `self`. What every call would assign alike is left out.
 _STATEFUL = {
     "generate": (
-        r"(Dia|GlmImage|Moshi|Qwen3OmniMoeTalker|VoxtralRealtime)ForConditionalGeneration"
+        r"(Dia|GlmImage|Moshi|Qwen\w+Talker|VoxtralRealtime)ForConditionalGeneration"
         r"|RecurrentGemmaForCausalLM|DiffusionGemmaFor\w+|\w+For(RNNT|TDT)"
     ),
     "forward": (
@@ -229,4 +229,5 @@ def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs:
         kwargs.get("return_token_timestamps") and model.config._attn_implementation != "eager"
     ):
         return _alone(original, model, *args, **kwargs)
-    return turns_of(model).run(None, original, model, *args, **kwargs)
+    stored = {name: value for name, value in kwargs.items() if name.startswith("depth_decoder_")}  # by CSM
+    return turns_of(model).run(stored, original, model, *args, **kwargs)

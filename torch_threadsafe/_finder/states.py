@@ -29,9 +29,9 @@ class Cure(enum.Enum):
     with pool.borrow() as model: ...       # to call or save it
     with pool.exclusive() as model: ...    # to change it
 Or give the other thread a copy, made beforehand: copy.deepcopy(model.state_dict())"""
-    SETTING = """torch keeps this for the whole process. Set it once, before the threads start, or take
-one lock round the change and all that computes beside it. For the default dtype, use
-    with torch_threadsafe.scoped(default_dtype=...): ..."""
+    SETTING = """torch keeps this for the whole process. Give the thread a block with a value of its own:
+    with torch_threadsafe.scoped(matmul_precision=...): ...    # or default_dtype=...
+Set whatever scoped() does not take once, before the threads start."""
     STREAM = """The seeded thread's numbers depend on timing. Draw them from a generator of their own:
     generator = torch.Generator().manual_seed(seed)"""
 

@@ -55,9 +55,16 @@ _SETTERS: dict[str, Callable[[], Any]] = {
 running: list["Finder"] = []
 
 
+def print_race(report: str) -> None:
+    print(f"torch_threadsafe: {report}", file=sys.stderr, flush=True)
+
+
 @contextmanager
-def finding_races(report: Callable[[str], object]) -> Iterator[None]:
-    """Call `report` with each race of the threads that start in the block, and of those that start them."""
+def finding_races(report: Callable[[str], object] = lambda _: None) -> Iterator[list[str]]:
+    """Watch the threads that start in the block, and those that start them.
+
+    Each race is passed to `report` when it is found, and added to the list that the block gets.
+    """
     finder, edits, before = Finder(report), Edits(), (sys.gettrace(), threading.gettrace())
 
     def start(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -75,7 +82,7 @@ def finding_races(report: Callable[[str], object]) -> Iterator[None]:
         edits.wrap(Generator, "draw", finder.on_draw)
         threading.settrace(finder.on_call)
         running.append(finder)
-        yield
+        yield finder.watcher.reports
     finally:
         finder.is_over = True
         running[:] = [each for each in running if each is not finder]

@@ -185,13 +185,10 @@ class _Copier:
         new: Any
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
-        if issubclass(
-            kind, torch.jit.ScriptModule
-        ):  # Its attributes are in C++, which copies the weights too.
-            new = copy.deepcopy(value)
-            for theirs, ours in zip(
-                *(m.state_dict(keep_vars=True).values() for m in (value, new)), strict=True
-            ):
+        if issubclass(kind, torch.jit.ScriptModule):
+            new = copy.deepcopy(value)  # Its attributes are in C++, which copies the weights too.
+            weights = [each.state_dict(keep_vars=True).values() for each in (value, new)]
+            for theirs, ours in zip(*weights, strict=True):
                 ours.data = theirs.data
                 ours.detach_().requires_grad_(theirs.requires_grad)
             return new
