@@ -13,9 +13,9 @@ import torch_threadsafe
 THREADS = 4
 
 
-def launch_bound_model(layers):
+def launch_bound_model(layers, device="cuda"):
     blocks = [layer for _ in range(layers) for layer in (torch.nn.Linear(256, 256), torch.nn.GELU())]
-    return torch.nn.Sequential(*blocks).cuda().requires_grad_(False)
+    return torch.nn.Sequential(*blocks).to(device).requires_grad_(False)
 
 
 def warmed(compiled, x):

@@ -58,9 +58,18 @@ def encode(inputs):
 
 def transcribe(model, n):
     options = {"return_token_timestamps": True} if n == 3 else {}
-    return model.generate(random(n, 1, 8, 32), max_new_tokens=4 + n, return_dict_in_generate=True, **options)[
-        "sequences"
-    ]
+    options |= {"max_new_tokens": 4 + n, "return_dict_in_generate": True}
+    return model.generate(random(n, 1, 8, 32), **options)["sequences"]
+
+
+def describe(model, n):
+    """A picture of 2 by `1 + n` tokens, and then text."""
+    text = torch.tensor([[3, 60, *[61] * 2 * (1 + n), 62, 4, 5 + n]])
+    picture = {
+        "pixel_values": random(n, 8 * (1 + n), 24),
+        "image_grid_thw": torch.tensor([[1, 4, 2 + 2 * n]]),
+    }
+    return generate(model, n, input_ids=text, mm_token_type_ids=(text == 61).int(), **picture)
 
 
 def build(auto, name, ask, **options):
@@ -87,6 +96,11 @@ LISTENER = {"num_mel_bins": 8, "subsampling_conv_channels": 4, "hidden_size": 16
 LISTENER |= {"num_hidden_layers": 1, "num_attention_heads": 2}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
 LONGROPE |= {"rope_theta": 1e4, "original_max_position_embeddings": 12}
+READER = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 64}
+READER |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+READER |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 4]}}
+VIEWER = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+MARKERS = {"vision_start_token_id": 60, "image_token_id": 61, "vision_end_token_id": 62}
 CAUSAL, SEQ2SEQ, BASE = t.AutoModelForCausalLM, t.AutoModelForSeq2SeqLM, t.AutoModel
 read, look = encode(tokens), encode(lambda n: random(n, 1 + n, 3, 16, 16))
 hear = encode(lambda n: random(n, 1, 400 + 100 * n))
@@ -104,6 +118,14 @@ TRANSFORMERS = {
     **each(BASE, "vit deit beit dinov2 clip_vision_model siglip_vision_model", look, **PICTURE),
     **each(BASE, "resnet", look, **STAGES),
     **each(BASE, "convnext", look, **STAGES, num_stages=2),
+    **each(
+        t.AutoModelForImageTextToText,
+        "qwen2_vl",
+        describe,
+        text_config=READER,
+        vision_config=VIEWER,
+        **MARKERS,
+    ),
     **each(BASE, "wav2vec2 hubert wavlm", hear, **WAVE),
     **each(BASE, "wav2vec2-conformer", hear, **WAVE, **ROTARY),
     **each(BASE, "wav2vec2-bert", encode(lambda n: random(n, 1, 10 + n, 160)), **ROTARY),

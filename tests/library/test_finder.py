@@ -1,6 +1,8 @@
 """The race finder. Each program runs twice, on threads that only an event or nothing keeps in order."""
 
+import ast
 import copy
+import gc
 import io
 import itertools
 import os
@@ -9,6 +11,7 @@ import re
 import subprocess
 import sys
 import threading
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,6 +22,7 @@ from torch import nn
 from torch_threadsafe import Replicas
 from torch_threadsafe._check.harness import TIMEOUT, Worker
 from torch_threadsafe._check.races import Backend
+from torch_threadsafe._finder.lines import uses_in
 from torch_threadsafe._finder.tracing import finding_races
 from torch_threadsafe.testing import hammer
 
@@ -61,6 +65,14 @@ class Net(nn.Module):
 class Holder:
     def __init__(self, model):
         self.model = model
+
+
+class Ensemble:
+    def __init__(self):
+        self.models = [Net()]
+
+    def __call__(self, x):
+        return self.models[0](x)
 
 
 def attribute(model):
@@ -106,6 +118,12 @@ def cast(model):
     model.float()
 
 
+def saliency(model):
+    model.zero_grad()
+    model(X).sum().backward()
+    return model.layer.weight.grad
+
+
 OWN_STATE = {
     attribute: r"model\.memory",
     by_name: r"model\.memory",
@@ -115,6 +133,7 @@ OWN_STATE = {
     mode: r"\.training",
     scratch: r"\.buffer",
     counter: r"\.calls",
+    saliency: r"\.layer\.weight\.grad",
     cast: r"\.layer\.weight\.data",
 }
 
@@ -156,6 +175,23 @@ def test_it_names_state_on_a_model_and_is_silent_after_the_cure_or_under_a_lock(
         for cure, makers in cures.items():
             for make in makers:
                 assert not races_in(lambda: twice(lambda given=make(): cure(*given))), (request, cure)  # noqa: B008, B023
+
+
+@isolated()
+def test_it_watches_what_holds_a_list_of_models():
+    (report,) = races_in(lambda: [lambda ensemble=Ensemble(): attribute(ensemble)] * 2)  # noqa: B008
+    assert re.match(r"race on \w+\.memory \(class Ensemble\)", report), report
+
+
+@isolated(installed=False)
+def test_it_reads_a_file_though_a_finalizer_parses_another():
+    def interrupt(phase, info):
+        if sys._getframe(1).f_code is ast.parse.__code__ and not interrupted:
+            interrupted.append(ast.parse("1"))
+
+    interrupted = []
+    gc.callbacks.append(interrupt)
+    assert uses_in(__file__)
 
 
 @isolated()
@@ -240,6 +276,11 @@ def test_it_is_silent_on_sound_programs_and_changes_nothing():
         with ThreadPoolExecutor(2) as pool:
             for _ in range(4):
                 pool.submit(attribute, model).result(TIMEOUT)
+                futures.wait([pool.submit(attribute, model)], TIMEOUT)
+            (jobs := queue.Queue()).put(model)
+            pool.submit(lambda: (attribute(jobs.get_nowait()), jobs.task_done()))
+            jobs.join()
+            attribute(model)
         together(lambda _: attribute(Net()), 2)
     assert (reports, total, backend.compiles, backend.runs) == ([], 400, 1, 2), "".join(reports)
     holders = []

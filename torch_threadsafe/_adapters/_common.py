@@ -47,8 +47,10 @@ def wrap_method(edits: Edits, cls: type, name: str, wrapper: Callable[..., Any])
     edits.replace(cls, name, method)
 
 
-# For each hook, the threads that are in its layer, with the device of their inputs.
-_callers: weakref.WeakKeyDictionary[Any, dict[threading.Thread, Any]] = weakref.WeakKeyDictionary()
+# For each hook: its lock, and the threads that are in its layer, with the device of their inputs.
+_callers: weakref.WeakKeyDictionary[Any, tuple[Any, dict[threading.Thread, Any]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def last_caller_restores(edits: Edits, hook_class: Any) -> None:
@@ -58,25 +60,27 @@ def last_caller_restores(edits: Edits, hook_class: Any) -> None:
     other, and stay held after an exception, which skips `post_forward`.
     """
 
-    def lock(hook: Any) -> Any:  # Layers with tied weights also share a table of those that are loaded.
-        return lock_of(hook_class if getattr(hook, "tied_params_map", None) else hook)
+    def first_use(hook: Any) -> Any:  # Layers with tied weights also share a table of those that are loaded.
+        is_tied = getattr(hook, "tied_params_map", None) or getattr(hook, "tied_params_names", None)
+        return _callers.setdefault(hook, (lock_of(hook_class if is_tied else hook), {}))
 
     def before(original: Callable[..., Any], hook: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _is_stateless(hook):
             return original(hook, *args, **kwargs)
-        with lock(hook):
+        lock, callers = _callers.get(hook) or first_use(hook)
+        with lock:
             result = original(hook, *args, **kwargs)
-            _callers.setdefault(hook, {})[threading.current_thread()] = getattr(hook, "input_device", None)
+            callers[threading.current_thread()] = getattr(hook, "input_device", None)
         return result
 
     def after(original: Callable[..., Any], /, self: Any, module: Any, output: Any) -> Any:
         if is_dynamo_compiling() or _is_stateless(self):
             return original(self, module, output)
-        with lock(self):
-            callers = _callers.get(self, {})
+        lock, callers = _callers.get(self) or first_use(self)
+        with lock:
             if (device := callers.pop(threading.current_thread(), None)) is not None:
                 self.input_device = device
-            if not any(thread.is_alive() for thread in callers):
+            if not callers or not any(thread.is_alive() for thread in callers):
                 callers.clear()
                 return original(self, module, output)
             if not hasattr(self, "offload"):

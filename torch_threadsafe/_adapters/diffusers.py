@@ -139,7 +139,8 @@ def _is_changed(model: Any, pipeline: Any) -> bool:
         return True
     if not hasattr(type(model), "decode"):
         return "pag_applied_layers" in vars(pipeline) and hasattr(type(model), "set_attn_processor")
-    casts = "force_upcast" in _names_in(type(pipeline)) and model.dtype == torch.float16
+    asks = "force_upcast" in _names_in(type(pipeline))
+    casts = asks and getattr(model.config, "force_upcast", True) and model.dtype == torch.float16
     return casts or not _names_in(type(model)).isdisjoint(("_feat_map", "_clear_conv_cache"))
 
 

@@ -43,6 +43,8 @@ def uses_in(file: str) -> dict[tuple[str, int], list[Use]]:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return {}
+    except SystemError:  # Python 3.11's parser, if a finalizer lets another parse begin meanwhile
+        return uses_in(file)
     reader = _Reader()
     reader.visit(tree)
     return dict(reader.uses)

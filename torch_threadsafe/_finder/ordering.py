@@ -1,7 +1,8 @@
 """Which accesses a thread is sure to come after: vector clocks, kept in the contexts that hand-overs carry.
 
 The program's locks pass a clock on too, and so do the conditions, semaphores and barriers that are made of
-them. An `Event` does not. It is how tests force a race, and it keeps no third thread out.
+them, and `Queue.join` and `futures.wait`. An `Event` does not. It is how tests force a race, and it keeps
+no third thread out.
 """
 
 import _thread
@@ -9,11 +10,14 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
 
 from .._core.context import here, tick
 from .._editing.edits import Edits
+from .._editing.rewrite import wrap_in_place
+from .._patches.groundwork.handover import _RESULT
 from .._replicas.pool import Replicas
 
 # Their locks protect their own state, and would hide the races of calls that happen not to overlap.
@@ -43,6 +47,11 @@ class _Clock(dict[Any, int]):
 
     def receive(self) -> None:
         _merge(self, here().known)
+
+
+def _clock_of(owner: object) -> _Clock:
+    clock: _Clock = vars(owner).setdefault("_threadsafe_clock", _Clock())
+    return clock
 
 
 def _merge(source: dict[Any, int], target: dict[Any, int]) -> None:
@@ -104,12 +113,12 @@ class _SimpleQueue(queue.SimpleQueue[Any]):
         return super().__new__(cls) if _is_made_by_the_program() else cls.__mro__[1]()
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        vars(self).setdefault("clock", _Clock()).send()
+        _clock_of(self).send()
         super().put(item)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         item = super().get(block, timeout)
-        vars(self)["clock"].receive()
+        _clock_of(self).receive()
         return item
 
     put_nowait = put
@@ -124,7 +133,7 @@ def follow_locks(edits: Edits) -> None:
 
     @contextmanager
     def lend_with_clock(pool: Any, *args: Any) -> Iterator[Any]:
-        clock = vars(pool).setdefault("_clock", _Clock())
+        clock = _clock_of(pool)
         with lend(pool, *args) as obj:
             clock.receive()
             try:
@@ -133,6 +142,24 @@ def follow_locks(edits: Edits) -> None:
                 with pool._lock:
                     clock.send()
 
+    def task_done(original: Callable[..., None], /, self: Any) -> None:
+        with self.mutex:
+            _clock_of(self).send()
+        original(self)
+
+    def join(original: Callable[..., None], /, self: Any) -> None:
+        original(self)
+        _clock_of(self).receive()
+
+    def wait(original: Callable[..., Any], /, **arguments: Any) -> Any:
+        for future in (outcome := original(**arguments)).done:
+            if message := vars(future).get(_RESULT):
+                _merge(message.known, here().known)
+        return outcome
+
+    wrap_in_place(edits, queue.Queue.task_done, task_done)
+    wrap_in_place(edits, queue.Queue.join, join)
+    wrap_in_place(edits, futures.wait, wait)
     edits.replace(Replicas, "_lend", lend_with_clock)
     edits.replace(threading, "Lock", _Lock)
     edits.replace(threading, "RLock", _RLock)

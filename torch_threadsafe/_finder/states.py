@@ -2,10 +2,12 @@
 
 import collections
 import enum
+import functools
 import textwrap
 import traceback
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -89,16 +91,16 @@ class Watcher:
                 return self._containers.setdefault(key, watched)
             if not type(value).__weakrefoffset__:
                 return None
-            watched.target = weakref.ref(value, lambda _: self._objects.pop(key, None))
+            watched.target = weakref.ref(value, functools.partial(self._objects.pop, key))
             return self._objects.setdefault(key, watched)
 
     def root(self, value: Any, name: str, maker: Thread | None) -> Watched | None:
         """Watch what the program has named, if it is a module or holds one."""
         if (watched := self.find(value)) or is_shared(kind := type(value)):
             return watched
-        if not any(issubclass(type(each), torch.nn.Module) for each in (value, *attributes(value).values())):
+        if _is_code(value) or issubclass(kind, CONTAINERS):
             return None
-        if issubclass(kind, (*CONTAINERS, type(Watcher.root))):
+        if not any(map(_is_or_lists_modules, (value, *attributes(value).values()))):
             return None
         return self._part(value, Watched(kind.__name__ if name == "self" else name, "", Cure.OWN, maker))
 
@@ -169,6 +171,13 @@ class Watcher:
                 f"{_lines(other)}{textwrap.indent(f'Cure: {watched.cure.value}', '  ')}\n"
             )
             self._report(self.reports[-1])
+
+
+def _is_or_lists_modules(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        with suppress(RuntimeError):  # Another thread is changing it.
+            value = next(iter(value.values() if type(value) is dict else value), None)
+    return issubclass(type(value), torch.nn.Module)
 
 
 def _is_code(value: Any) -> bool:

@@ -283,6 +283,10 @@ class _Frame:
         names = [step.key for step in steps if not step.is_item]
         if use.kind is Kind.STORE and steps == (Step(False, "data"),):  # as in `Module.to`
             return self._may_change(watched, "data", lambda: storage_of(tensor))
+        if names[:1] == ["grad"] and tensor.is_leaf:
+            if use.kind is Kind.STORE:  # as in `Module.zero_grad`
+                return self._may_change(watched, "grad", lambda: tensor.grad)
+            return self._read(watched, "grad")
         if use.kind is Kind.ALIAS or use.method in _METADATA or not {"data", "T", "mT"}.issuperset(names):
             return None
         self._computes = True

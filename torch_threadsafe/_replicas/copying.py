@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 
-_CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+_BARE = (collections.OrderedDict, dict, list, set)
+_CONTAINERS = (*_BARE, collections.deque)
 _CACHED = type(functools.cache(id))
 _CODE = (FunctionType, CellType, MethodType, BuiltinMethodType, _CACHED, weakref.ref)
 _WRAPPERS = (*_CODE, functools.partial, tuple, list, dict)
@@ -69,6 +70,11 @@ def _filled_slots(value: Any) -> dict[Any, Any]:
     return found
 
 
+def _is_empty(value: Any) -> bool:
+    """A short cut, since most parts are a module's empty tables of hooks."""
+    return type(value) in _BARE and not value and not getattr(value, "__dict__", None)
+
+
 def _contents(value: Any) -> list[Any]:
     """What `value` refers to. Each container is read in one step, since another thread may be changing it."""
     kind = type(value)
@@ -106,7 +112,9 @@ def _find_parts(root: Any, share: set[int]) -> dict[int, Any]:
         kind, key = type(value), id(value)
         if is_shared(kind) or key in parts or key in share:
             continue
-        if issubclass(kind, torch.nn.Module) or not (in_closure or kind in _CODE):
+        if not in_closure and _is_empty(value):
+            parts[key] = value
+        elif issubclass(kind, torch.nn.Module) or not (in_closure or kind in _CODE):
             parts[key] = value
             if not issubclass(kind, torch.Tensor | torch.jit.ScriptModule):
                 pending += [(each, False) for each in _contents(value)]
@@ -147,9 +155,11 @@ class _Copier:
             if hasattr(type(module), "_rescale_layers"):
                 module._rescale_layers()
         self._weights = {storage_of(weight) for module in modules for weight in weights_of(module)}
-        shells = {key: shell for key, each in parts.items() if (shell := _shell(each)) is not None}
+        self._memo |= {key: type(each)() for key, each in parts.items() if _is_empty(each)}
+        others = [(key, each) for key, each in parts.items() if key not in self._memo]
+        shells = {key: shell for key, each in others if (shell := _shell(each)) is not None}
         self._memo |= shells
-        for each in parts.values():  # First, so that a class's own `__deepcopy__` finds them done.
+        for _, each in others:  # First, so that a class's own `__deepcopy__` finds them done.
             if issubclass(type(each), torch.Tensor):
                 self.copy(each)
         # Keys are hashed as containers are filled, so other objects must be whole by then.
