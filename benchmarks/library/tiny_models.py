@@ -72,6 +72,11 @@ def describe(model, n):
     return generate(model, n, input_ids=text, mm_token_type_ids=(text == 61).int(), **picture)
 
 
+def speak(model, n):
+    options = {"depth_decoder_do_sample": False, "depth_decoder_suppress_tokens": [*range(n, 64, 2 + n % 2)]}
+    return generate(model, n, input_ids=tokens(n), repetition_penalty=1.0, **options)
+
+
 def build(auto, name, ask, **options):
     model = auto.from_config(config_of(name, **options)).eval()
     if model.can_generate():
@@ -101,6 +106,14 @@ READER |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 READER |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 4]}}
 VIEWER = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
 MARKERS = {"vision_start_token_id": 60, "image_token_id": 61, "vision_end_token_id": 62}
+CODEBOOKS = {"num_codebooks": 3, "vocab_size": 64, "head_dim": 8}
+SPEAKER = {"text_vocab_size": 64, "codebook_pad_token_id": 63, **CODEBOOKS}
+SPEAKER |= {
+    "depth_decoder_config": READER | CODEBOOKS | {"backbone_hidden_size": 32, "rope_parameters": None}
+}
+SPEAKER |= {
+    "codec_config": {"model_type": "mimi", "num_filters": 2, "num_hidden_layers": 0, "num_quantizers": 3}
+}
 CAUSAL, SEQ2SEQ, BASE = t.AutoModelForCausalLM, t.AutoModelForSeq2SeqLM, t.AutoModel
 read, look = encode(tokens), encode(lambda n: random(n, 1 + n, 3, 16, 16))
 hear = encode(lambda n: random(n, 1, 400 + 100 * n))
@@ -143,6 +156,7 @@ TRANSFORMERS = {
         lambda model, n: generate(model, n, input_features=random(n, 1, 20 + 4 * n, 80)),
         conv_channels=8,
     ),
+    **each(t.AutoModelForTextToWaveform, "csm", speak, **SPEAKER),
     **each(t.AutoModelForRNNT, "parakeet_rnnt", listen, encoder_config=LISTENER, blank_token_id=1),
     **each(t.AutoModelForTDT, "parakeet_tdt", listen, encoder_config=LISTENER, blank_token_id=1),
 }

@@ -131,6 +131,17 @@ def test_models_that_keep_a_calls_state():
     check(lambda: write(3), lambda: write(5), model.lm_head)  # These share no state, and must not wait.
     check(lambda: write(3, assistant_early_exit=1), lambda: write(5), model.lm_head, may_wait=True)
 
+    def speak(token):
+        others = [each for each in range(8) if each != token]
+        return model.generate(torch.tensor([[1, 2]]), max_new_tokens=2, depth_decoder_suppress_tokens=others)
+
+    sizes_of_csm = sizes | {"num_key_value_heads": 2, "num_codebooks": 2}
+    codec = {"model_type": "mimi", "num_filters": 2, "num_hidden_layers": 0, "num_quantizers": 2}
+    parts = {"codec_config": codec, "depth_decoder_config": sizes_of_csm | {"backbone_hidden_size": 8}}
+    config = transformers.CsmConfig(**sizes_of_csm, **parts, text_vocab_size=8, pad_token_id=0)
+    model = transformers.CsmForConditionalGeneration(config).eval()
+    check(lambda: speak(3), lambda: speak(5), model.lm_head, may_wait=True)
+
     model = transformers.RwkvForCausalLM(transformers.RwkvConfig(**sizes, rescale_every=1)).eval()
     alone, replicas = copy.deepcopy(model), [replica(model), replica(model)]
     for each in replicas:  # Its first call rescales its weights.
