@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from torch.jit._script import script  # torch 2.16 has no public name for it
 
-from torch_threadsafe import Replicas, replica
+from torch_threadsafe import Replicas, compile_in_background, replica, wait_for_compiles
 from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker, race
 from torch_threadsafe._check.races import Backend
 
@@ -130,7 +130,12 @@ def test_compiled_forwards_follow_the_copy_and_are_not_compiled_again():
     def wrapped(model):
         return torch.compile(model, backend=backend)
 
-    for prepare in (in_place, forward, wrapped):
+    def in_the_background(model):
+        (compiled := compile_in_background(model, backend=backend))(X)
+        assert wait_for_compiles(TIMEOUT)
+        return compiled
+
+    for prepare in (in_the_background, in_place, forward, wrapped):
         torch.compiler.reset()
         backend = Backend()
         before = (model := prepare(Net()))(X)

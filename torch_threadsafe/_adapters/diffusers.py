@@ -8,7 +8,6 @@
   works on these very objects, where a progress bar looks for it, and the others on copies.
 """
 
-import functools
 import inspect
 import threading
 from collections.abc import Callable
@@ -26,7 +25,7 @@ from .._editing.rewrite import wrap_in_place
 from .._patch import Patch
 from .._patches.groundwork import SCOPES
 from .._patches.state.hand_swaps import default_dtype, dtype_block, patch
-from .._replicas.copying import copy_sharing_weights
+from .._replicas.copying import by_class, copy_sharing_weights
 from ._common import for_each_subclass, last_caller_restores, wrap_method
 
 sharing = Patch("diffusers_sharing", "a shared pipeline answers each thread as it would alone", uses=SCOPES)
@@ -144,7 +143,7 @@ def _is_changed(model: Any, pipeline: Any) -> bool:
     return casts or not _names_in(type(model)).isdisjoint(("_feat_map", "_clear_conv_cache"))
 
 
-@functools.cache
+@by_class
 def _names_in(cls: Any) -> set[str]:
     """The attributes that diffusers' own methods of a class mention."""
     own = [base for base in cls.__mro__ if base.__module__.startswith("diffusers")]

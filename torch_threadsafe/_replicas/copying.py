@@ -10,10 +10,10 @@ import copy
 import functools
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -36,8 +36,15 @@ _SHARED = (
 _CONSTANTS = (type(None), int, float, complex, str, bytes, type, ModuleType, torch.dtype, torch.device)
 _PACKED_WEIGHTS = torch.ScriptObject  # of a quantised layer
 
+_T = TypeVar("_T")
 
-@functools.lru_cache(4096)
+
+def by_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    """Remember the answer for each class."""
+    return functools.lru_cache(4096)(function)
+
+
+@by_class
 def is_shared(kind: Any) -> bool:
     """Whether a copy refers to the very same instances of `kind`."""
     if issubclass(kind, (torch.nn.Module, torch.Tensor, *_CODE)):
@@ -50,7 +57,7 @@ def is_shared(kind: Any) -> bool:
     )
 
 
-@functools.lru_cache(4096)
+@by_class
 def _slots(kind: Any) -> list[Any]:
     slotted = [base for base in kind.__mro__ if "__slots__" in vars(base)] + [collections.defaultdict]
     members = [member for base in slotted if issubclass(kind, base) for member in vars(base).values()]
