@@ -292,9 +292,12 @@ def test_it_is_silent_on_sound_programs_and_changes_nothing():
 def test_hammer_names_the_race_or_says_that_the_function_is_random():
     def request(x):
         model.memory = x
-        if next(calls) < 2:
+        meet()
+        return model.memory, meet()
+
+    def meet():
+        if next(calls) < 4:  # in each thread's first call
             both_inside.wait(TIMEOUT)
-        return model.memory
 
     model, both_inside, calls = Net(), threading.Barrier(2), itertools.count()
     with pytest.raises(AssertionError, match=r"(?s)another value.*race on model\.memory.*Replicas"):
