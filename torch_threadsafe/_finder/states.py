@@ -32,7 +32,7 @@ class Cure(enum.Enum):
     with pool.exclusive() as model: ...    # to change it
 Or give the other thread a copy, made beforehand: copy.deepcopy(model.state_dict())"""
     SETTING = """torch keeps this for the whole process. Give the thread a block with a value of its own:
-    with torch_threadsafe.scoped(matmul_precision=...): ...    # or default_dtype=...
+    with torch_threadsafe.scoped(matmul_precision=...): ...    # or default_dtype=, cudnn=, mkldnn=
 Set whatever scoped() does not take once, before the threads start."""
     STREAM = """The seeded thread's numbers depend on timing. Draw them from a generator of their own:
     generator = torch.Generator().manual_seed(seed)"""
