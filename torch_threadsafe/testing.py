@@ -194,7 +194,7 @@ class _Run:
             if thread.is_alive() and thread.ident in frames:
                 stack = [(frame.f_code, frame.f_lineno) for frame in outwards_from(frames[thread.ident])]
                 ours = [depth for depth, (code, _) in enumerate(stack) if code.co_filename == __file__]
-                in_call = ours and stack[ours[0]][0] is _Run._call.__code__
+                in_call = any(code is _outcome.__code__ for code, _ in stack)
                 stacks[thread.name] = stack[: ours[0]][:_FRAMES_SHOWN] if in_call else []
         del frames  # They keep other threads' tensors alive.
         return "".join(f"Thread {name}:\n{_formatted(stack)}" for name, stack in stacks.items())
