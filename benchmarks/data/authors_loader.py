@@ -17,10 +17,10 @@ from unittest import mock
 import dflash.model as authors
 import torch
 
-from dflash_train.data.corpus import load_corpus
-from dflash_train.decoding.evaluation import Prompt
-from dflash_train.decoding.speculative import TargetSession, decode_speculatively
+from dflash_train.corpus import load_corpus
 from dflash_train.drafter.export import load_drafter
+from dflash_train.evaluate.evaluation import Prompt
+from dflash_train.evaluate.speculative import TargetSession, decode_speculatively
 from dflash_train.output.folder import RunFolder
 from dflash_train.target.loading import frozen_tables, load_target, load_tokenizer
 

@@ -27,7 +27,7 @@ def measure(args, work):
     from transformers import AutoTokenizer
 
     from dflash_train import cli
-    from dflash_train.decoding.regeneration import Regeneration
+    from dflash_train.regenerate.regeneration import Regeneration
 
     run, spent = Regeneration.run, {}
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from dflash_train.data import prepare
+from dflash_train.data.cache import prepare
 
 MAX_LENGTH = 64
 TIMEOUT = 900

@@ -20,8 +20,8 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from dflash_train.data.records import parse_conversation
-from dflash_train.data.templating import ChatFormat
+from dflash_train.data.chat.templating import ChatFormat
+from dflash_train.data.records.parsing import parse_conversation
 from dflash_train.errors import BadRecord, UserError
 
 

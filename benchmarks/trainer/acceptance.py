@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from common import DEVICE
 
-from dflash_train.data.corpus import load_corpus
+from dflash_train.corpus import load_corpus
 from dflash_train.devices import compute_dtype
 from dflash_train.drafter import export
 from dflash_train.drafter.replica import Borrowed, Replica

@@ -11,8 +11,9 @@ import time
 import numpy as np
 import torch
 
-from dflash_train import config, data
-from dflash_train.data.corpus import Corpus, Subset
+from dflash_train import config
+from dflash_train.corpus import Corpus, Subset
+from dflash_train.data.toy import synthetic
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.target.loading import load_text_config
 
@@ -52,7 +53,7 @@ PRESETS = {"8b": "qwen3-8b", "27b": "qwen3.6-27b", "toy": "tiny"}
 
 def settings_for(size, **tables):
     """The preset for `size` with a random-weight target and up to 3072 tokens, and its drafter's config."""
-    settings = config.read_preset(PRESETS[size])
+    settings = config.read_preset(PRESETS[size], recipe=1)
     if size == "toy":
         changes = {"runtime": {"compile_mode": "none"}, "data": {"max_length": 320}}
     else:
@@ -63,7 +64,7 @@ def settings_for(size, **tables):
 
 def ragged_corpus(run, drafter):
     """Lengths spread evenly from 100 to the maximum. At least three quarters of each sample are trained."""
-    dataset = data.synthetic(drafter.vocab_size, 2000, min_length=100, max_length=run.data.max_length)
+    dataset = synthetic(drafter.vocab_size, 2000, min_length=100, max_length=run.data.max_length)
     return Corpus(Subset(dataset), Subset(dataset, np.arange(0)), "")
 
 

@@ -7,13 +7,13 @@ which is the worst case.
 import torch
 
 from dflash_train import config
-from dflash_train.data.corpus import load_corpus
+from dflash_train.corpus import load_corpus
 from dflash_train.devices import Placement
 from dflash_train.devices.processes import World
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import initial_weights
-from dflash_train.pipeline.steps import Trainer
 from dflash_train.target.loading import load_text_config
+from dflash_train.training.steps import Trainer
 
 
 def row_gradients(dtype: str) -> torch.Tensor:

@@ -20,10 +20,10 @@ from step import Drafting, rehearse, update
 
 import torch_threadsafe
 from dflash_train.config import TargetConfig
-from dflash_train.data.schedule import Schedule, deal
 from dflash_train.devices import compute_dtype
 from dflash_train.target.loading import load_target
 from dflash_train.target.tapping import TappedTarget, truncate
+from dflash_train.training.schedule import Schedule, deal
 
 GPUS = 8
 

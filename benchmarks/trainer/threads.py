@@ -12,7 +12,7 @@ import torch_threadsafe
 from dflash_train.devices import Placement
 from dflash_train.devices.processes import World
 from dflash_train.drafter.model import initial_weights
-from dflash_train.pipeline.steps import Trainer
+from dflash_train.training.steps import Trainer
 
 BATCH, STEPS_ALONE = 3, 10
 

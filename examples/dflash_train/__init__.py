@@ -1,5 +1,12 @@
-"""A trainer for DFlash speculative-decoding drafters: target threads feed drafter threads in one process."""
+"""A trainer for DFlash speculative-decoding drafters: target threads feed drafter threads in one process.
 
-from dflash_train import _moved
+Imports only go down this list:
 
-_moved.keep_importable()
+    cli, commands
+    training, evaluate, regenerate    what the commands of these names do
+    output, inference, corpus         a run's folder; decoding with the target; a run's samples
+    migrations                        all that is done for what an earlier release stored
+    target, optimiser
+    drafter, data
+    devices, config, display
+"""

@@ -11,7 +11,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from dflash_train.data import prepare
+from dflash_train.data.cache import prepare
 from dflash_train.drafter.model import initial_weights
 
 VOCAB_SIZE = 272

@@ -6,7 +6,7 @@ import torch
 
 from dflash_train.drafter import attention, attention_check, masks
 from dflash_train.drafter.rows import Document, Padding, draw_anchors, pack_row
-from dflash_train.pipeline import preflight
+from dflash_train.training import preflight
 from tests.trainer.runs import finished, losses, tiny, tiny_config, train
 
 # The documents' lengths, the most anchors in each, the block size, the window, and the heads.

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dflash_train import cli
-from dflash_train.data import BUNDLED_HELD_OUT, BUNDLED_TRAIN, cache, prepare
+from dflash_train.corpus import BUNDLED_HELD_OUT, BUNDLED_TRAIN
+from dflash_train.data import cache
+from dflash_train.data.cache import prepare
 from dflash_train.errors import UserError
 from tests.trainer.chat_models import THINKING, VOCAB_SIZE, chat, make_tokenizer, save_target, write
 

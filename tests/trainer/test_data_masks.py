@@ -2,7 +2,8 @@ from itertools import groupby
 
 import pytest
 
-from dflash_train.data import prepare, synthetic
+from dflash_train.data.cache import prepare
+from dflash_train.data.toy import synthetic
 from dflash_train.errors import UserError
 from tests.trainer.chat_models import CHATML, THINKING, chat, load, make_tokenizer, write
 

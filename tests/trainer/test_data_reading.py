@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_train.data import prepare, readers
-from dflash_train.data.readers import MAX_RECORD_SIZE
+from dflash_train.data.cache import prepare
+from dflash_train.data.files import readers
+from dflash_train.data.files.readers import MAX_RECORD_SIZE
 from dflash_train.errors import UserError
 from tests.trainer.chat_models import VOCAB_SIZE, chat, jsonl, load, make_tokenizer, write
 

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from dflash_train import cli
-from dflash_train.data import template
-from dflash_train.data.records import parse_conversation
+from dflash_train.data.chat import template
+from dflash_train.data.chat.templating import ChatFormat
+from dflash_train.data.records.parsing import parse_conversation
 from dflash_train.data.rules import Rules
-from dflash_train.data.templating import ChatFormat
 from tests.trainer.chat_models import CHATML, THINKING, chat, greedy, load, make_target, make_tokenizer, write
 from tests.trainer.runs import ONE_AND_ONE, train
 from tests.trainer.templates import END, TEMPLATES, answers_of, tokenizer_for, trained_answers

@@ -6,11 +6,11 @@ import sys
 import pytest
 
 from dflash_train import cli
-from dflash_train.data import prepare
-from dflash_train.data.corpus import load_corpus
-from dflash_train.data.records import parse_conversation
+from dflash_train.corpus import load_corpus
+from dflash_train.data.cache import prepare
+from dflash_train.data.records.parsing import parse_conversation
+from dflash_train.data.records.shapes import Columns
 from dflash_train.data.rules import Rules
-from dflash_train.data.shapes import Columns
 from dflash_train.errors import UserError
 from tests.trainer.chat_models import (
     THINKING,

@@ -76,7 +76,7 @@ def test_a_static_cache_gives_the_same_rounds(llama_run, capsys):
 
 
 def test_a_fault_is_shown_with_its_place_and_logit_gap(llama_run, capsys, monkeypatch):
-    monkeypatch.setattr("dflash_train.decoding.sessions.TargetSession.keep", lambda self, count: None)
+    monkeypatch.setattr("dflash_train.evaluate.sessions.TargetSession.keep", lambda self, count: None)
     assert cli.main(command(llama_run, "--untrained", "--max-prompts", 1)) == 0
     shown = capsys.readouterr().out
     assert re.search(r"1 of them by a FAULT.*\n  prompt 1, token \d+: logit gap .*: FAULT", shown)

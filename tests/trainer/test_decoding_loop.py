@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from dflash_train.config import ShapeConfig
-from dflash_train.decoding.evaluation import Prompt, evaluate
-from dflash_train.decoding.speculative import (
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.model import Drafter, initial_weights
+from dflash_train.evaluate.evaluation import Prompt, evaluate
+from dflash_train.evaluate.speculative import (
     DrafterSession,
     TargetSession,
     decode_plainly,
     decode_speculatively,
 )
-from dflash_train.drafter.config import DrafterConfig
-from dflash_train.drafter.model import Drafter, initial_weights
 from tests.trainer.chat_models import FAMILIES, VOCAB_SIZE, greedy, make_target
 
 PROMPT = [5, 80, 33, 7, 120, 9]

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from dflash_train import cli
-from dflash_train.decoding.choosing import Draft, Sampler
-from dflash_train.decoding.speculative import decode_plainly, decode_speculatively
-from dflash_train.decoding.static import StaticSessions
+from dflash_train.evaluate.choosing import Draft, Sampler
+from dflash_train.evaluate.speculative import decode_plainly, decode_speculatively
+from dflash_train.evaluate.static import StaticSessions
 from tests.trainer.runs import train
 from tests.trainer.test_dflash2 import PROMPT, small_models
 

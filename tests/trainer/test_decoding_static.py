@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from dflash_train.config import ShapeConfig, TargetConfig
-from dflash_train.decoding.differences import first_difference
-from dflash_train.decoding.evaluation import evaluate
-from dflash_train.decoding.sessions import DrafterSession
-from dflash_train.decoding.speculative import decode_plainly, decode_speculatively
-from dflash_train.decoding.static import StaticDrafterSession, StaticSessions, StaticTargetSession
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter, initial_weights
 from dflash_train.errors import UserError
+from dflash_train.evaluate.evaluation import evaluate
+from dflash_train.evaluate.sessions import DrafterSession
+from dflash_train.evaluate.speculative import decode_plainly, decode_speculatively
+from dflash_train.evaluate.static import StaticDrafterSession, StaticSessions, StaticTargetSession
+from dflash_train.inference.differences import first_difference
 from dflash_train.target.loading import load_target
 from tests.trainer.chat_models import VOCAB_SIZE, greedy, make_target
 

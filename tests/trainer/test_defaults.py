@@ -50,15 +50,16 @@ def test_flags_and_presets(flags, expected):
 @pytest.mark.parametrize(
     ("text", "flags", "expected", "rate"),
     [
-        ("", "", PAPER, 6e-4),
-        ('preset = "smollm2-gpu"', "", PAPER, 1.2e-3),
-        ('preset = "smollm2-gpu"', "--recipe 2", WINNER, 3e-3),
+        ("", "", WINNER, 6e-4),
+        ('preset = "tiny"', "", PAPER, 3e-3),
+        ('preset = "smollm2-gpu"', "", WINNER, 3e-3),
+        ('preset = "smollm2-gpu"', "--recipe 1", PAPER, 1.2e-3),
         ('preset = "smollm2-gpu"\nrecipe = 2\ntrain.learning_rate = 0.5', "", WINNER, 0.5),
         ("recipe = 2\ntrain.gamma = 3", "", ("dflash2", "decay", "muon"), 6e-4),
         ("recipe = 2", "--recipe 1", PAPER, 6e-4),
     ],
 )
-def test_a_file_means_the_papers_recipe_unless_it_names_another(text, flags, expected, rate, tmp_path):
+def test_a_file_follows_its_presets_recipe_or_else_the_newest(text, flags, expected, rate, tmp_path):
     (tmp_path / "mine.toml").write_text(text)
     run = settings(f"--config mine.toml {flags}")
     assert (recipe(run), run.train.learning_rate) == (expected, rate)

@@ -10,21 +10,22 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_train import config, data
+from dflash_train import config
 from dflash_train.config import RunConfig, RuntimeConfig
-from dflash_train.data.corpus import Corpus, Subset, load_corpus
-from dflash_train.data.schedule import Schedule
+from dflash_train.corpus import Corpus, Subset, load_corpus
+from dflash_train.data.toy import synthetic
 from dflash_train.devices import Mark, Placement, place
 from dflash_train.devices.processes import World
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import initial_weights
 from dflash_train.drafter.replica import Replica
 from dflash_train.optimiser import ShardedAdamW
-from dflash_train.pipeline.balance import Work, advise, seconds_per_token
-from dflash_train.pipeline.steps import Trainer
-from dflash_train.pipeline.usage import Span
 from dflash_train.target.loading import load_text_config
 from dflash_train.target.tapping import TappedTarget
+from dflash_train.training.balance import Work, advise, seconds_per_token
+from dflash_train.training.schedule import Schedule
+from dflash_train.training.steps import Trainer
+from dflash_train.training.usage import Span
 from tests.trainer.runs import (
     EAGER,
     ONE_AND_ONE,
@@ -145,7 +146,7 @@ RECIPES = {
 def ragged_schedule(recipe):
     settings = config.merge(config.read_preset("qwen3-8b"), {"data": {"builtin": "synthetic"}})
     run = RunConfig.from_settings(config.merge(settings, RECIPES[recipe]))
-    dataset = data.synthetic(128, 160, min_length=60, max_length=run.data.max_length)
+    dataset = synthetic(128, 160, min_length=60, max_length=run.data.max_length)
     return Schedule(run, Corpus(Subset(dataset), Subset(dataset, np.arange(0)), ""))
 
 

@@ -10,15 +10,15 @@ import torch
 
 from dflash_train import cli
 from dflash_train.config import ShapeConfig, TargetConfig
-from dflash_train.decoding.sessions import DrafterSession
-from dflash_train.decoding.speculative import decode_speculatively
-from dflash_train.decoding.static import StaticSessions
 from dflash_train.drafter import export
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter
 from dflash_train.drafter.replica import Borrowed, Features, Replica
 from dflash_train.drafter.rows import Document
 from dflash_train.errors import UserError
+from dflash_train.evaluate.sessions import DrafterSession
+from dflash_train.evaluate.speculative import decode_speculatively
+from dflash_train.evaluate.static import StaticSessions
 from dflash_train.target.loading import load_target
 from tests.trainer.chat_models import greedy, random_weights
 from tests.trainer.runs import DFLASH2, losses, tiny_config, train

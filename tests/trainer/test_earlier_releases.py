@@ -1,7 +1,6 @@
-"""What was stored with an earlier release still opens, and what was written against one still runs."""
+"""What was stored with an earlier release still opens."""
 
 import datetime
-import importlib
 import json
 import os
 import shutil
@@ -11,10 +10,10 @@ import pytest
 import torch
 
 from dflash_train import cli
-from dflash_train._moved import MOVED
-from dflash_train.data.corpus import load_corpus
+from dflash_train.corpus import load_corpus
 from dflash_train.drafter import export
 from dflash_train.drafter.model import Drafter
+from dflash_train.migrations import with_served_taps
 from dflash_train.output.folder import RunFolder
 from tests.trainer.chat_models import VOCAB_SIZE, chat, make_target, make_tokenizer, write
 from tests.trainer.runs import ONE_AND_ONE, assert_same_run, train
@@ -45,7 +44,7 @@ def test_a_stored_run_resumes_to_its_own_end_and_exports_rising_taps(drafters, r
 
 def test_putting_taps_in_order_changes_nothing_that_the_drafter_computes():
     stored = export.load_drafter(STORED / "drafter")
-    served = Drafter(*export.with_served_taps(stored.config, dict(stored.named_parameters())))
+    served = Drafter(*with_served_taps(stored.config, dict(stored.named_parameters())))
     states = torch.randn(4, 5, 16, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(context_keys(served, states), context_keys(stored, states))
 
@@ -55,11 +54,6 @@ def test_a_stored_drafter_is_evaluated_with_a_word_on_its_taps(run, capsys):
     output = capsys.readouterr()
     assert json.loads(output.out)["matches_greedy"]
     assert "taps [3, 1, 1] do not rise" in output.err
-
-
-@pytest.mark.parametrize("old", MOVED)
-def test_a_module_that_moved_is_still_found(old):
-    assert importlib.import_module(old) is importlib.import_module(MOVED[old])
 
 
 # Release 0.1.1 split these by sample, trained the answer of weight 0, lost the reasoning and the call, and
@@ -94,8 +88,8 @@ def test_a_run_of_conversations_resumes_with_the_samples_that_it_began_with(
     run, data = RunFolder(tmp_path / "run"), write(tmp_path / "chats.jsonl", RECORDS)
     flags = ["--target", target, "--data", data, "--skip-bad-records", *ONE_AND_ONE]
     with monkeypatch.context() as then:
-        then.setattr("dflash_train.data.template.today", lambda: DAY)
-        then.setattr("dflash_train.data.template.check_arguments", lambda *_: None)
+        then.setattr("dflash_train.data.chat.template.today", lambda: DAY)
+        then.setattr("dflash_train.data.chat.template.check_arguments", lambda *_: None)
         assert train(run.path, *flags, "--set", "data.rules=1", "--template-arg", "unread=1", steps=1) == 0
     settings = json.loads(run.settings.read_bytes())["settings"]
     for key in ("rules", "date", "question_column", "answer_column"):
@@ -103,7 +97,7 @@ def test_a_run_of_conversations_resumes_with_the_samples_that_it_began_with(
     run.settings.write_text(json.dumps({"format_version": 1, "settings": settings}))
     two_days_on = datetime.datetime.fromisoformat(DAY).timestamp() + 2 * 86400
     os.utime(run.settings, (two_days_on, two_days_on))
-    monkeypatch.setattr("dflash_train.data.template.today", lambda: "2031-03-04")
+    monkeypatch.setattr("dflash_train.data.chat.template.today", lambda: "2031-03-04")
     if cache == "gone":
         shutil.rmtree(os.environ["DFLASH_TRAIN_CACHE"])
 

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from dflash_train import cli
-from dflash_train.generation import endpoint
+from dflash_train.regenerate import endpoint
 from tests.trainer.chat_models import chat, greedy, make_target, make_tokenizer, save_target, write
 from tests.trainer.runs import TIMEOUT, started, wait_until
 

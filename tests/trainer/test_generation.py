@@ -6,16 +6,16 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from dflash_train.data.templating import ChatFormat
-from dflash_train.decoding.answers import Prompter
+from dflash_train.data.chat.templating import ChatFormat
 from dflash_train.errors import UserError
-from dflash_train.generation import pages, pool
-from dflash_train.generation.batches import BatchEngine
-from dflash_train.generation.continuous import ContinuousEngine
-from dflash_train.generation.line import Request
-from dflash_train.generation.local import local_engine
-from dflash_train.generation.pool import Pool
-from dflash_train.generation.sampling import sample
+from dflash_train.inference import pages, pool
+from dflash_train.inference.batches import BatchEngine
+from dflash_train.inference.continuous import ContinuousEngine
+from dflash_train.inference.line import Request
+from dflash_train.inference.pool import Pool
+from dflash_train.inference.sampling import sample
+from dflash_train.regenerate.answers import Prompter
+from dflash_train.regenerate.local import local_engine
 from tests.trainer.chat_models import VOCAB_SIZE, greedy, make_target, make_tokenizer
 from tests.trainer.runs import finished
 
@@ -125,7 +125,7 @@ def test_an_engine_that_falls_silent_ends_the_job(monkeypatch):
 
 
 def assert_kernel_matches_plain(device, dtype):
-    from dflash_train.generation import attention_kernel
+    from dflash_train.inference import attention_kernel
 
     generator = torch.Generator().manual_seed(0)
     table = torch.tensor([[0, 0, 0], [4, 2, 5], [1, 3, 0]], device=device)

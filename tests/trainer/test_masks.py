@@ -13,6 +13,14 @@ CPU = torch.device("cpu")
 windows = st.sampled_from([None, 1, 5, 200])
 
 
+def dense_mask(row, window, device, two_way=False):
+    return masks.grid_of(masks.bounds_of(row, window, device, two_way), len(row.positions))
+
+
+def grid_mask(row, window, device):
+    return masks.tiles_of(masks.bounds_of(row, window, device), len(row.positions))
+
+
 @st.composite
 def rows(draw, longest, padding):
     generator = np.random.default_rng(draw(st.integers(0, 99)))
@@ -27,7 +35,7 @@ def rows(draw, longest, padding):
 @settings(max_examples=40)
 @given(rows(30, Padding(tokens=8, blocks=4)), windows, st.booleans())
 def test_dense_mask_is_the_definition(row, window, two_way):
-    mask, size = masks.dense_mask(row, window, CPU, two_way), row.block_size
+    mask, size = dense_mask(row, window, CPU, two_way), row.block_size
     block = start = 0
     for document in row.documents:
         for anchor in document.anchors:
@@ -56,8 +64,8 @@ def listed(counts, indices):
 @settings(max_examples=25)
 @given(rows(500, Padding(tokens=TILE, blocks=64)), windows)
 def test_block_lists_cover_the_dense_mask(row, window):
-    tiles = masks.dense_mask(row, window, CPU).unflatten(1, (-1, TILE)).unflatten(0, (-1, TILE))
-    for build in (masks.direct_mask, masks.grid_mask):
+    tiles = dense_mask(row, window, CPU).unflatten(1, (-1, TILE)).unflatten(0, (-1, TILE))
+    for build in (masks.direct_mask, grid_mask):
         mask = build(row, window, CPU)
         partial = listed(mask.kv_num_blocks, mask.kv_indices)
         full = listed(mask.full_kv_num_blocks, mask.full_kv_indices)
@@ -72,5 +80,5 @@ def test_direct_lists_are_as_sparse_as_create_block_masks_for_one_document():
     anchors = draw_anchors(np.ones(1024, bool), 128, np.random.default_rng(0))
     row = pack_row([Document(np.zeros(1024, np.int64), np.ones(1024, bool), anchors)], 16, 7.0, Padding())
     for window in (None, 300):
-        direct, grid = masks.direct_mask(row, window, CPU), masks.grid_mask(row, window, CPU)
+        direct, grid = masks.direct_mask(row, window, CPU), grid_mask(row, window, CPU)
         assert torch.equal(direct.kv_num_blocks, grid.kv_num_blocks)

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from dflash_train import cli
-from dflash_train.data.records import parse_conversation
-from dflash_train.data.templating import ChatFormat
-from dflash_train.decoding.answers import Answerer, Prompter
-from dflash_train.decoding.journal import Journal
+from dflash_train.data.chat.templating import ChatFormat
+from dflash_train.data.records.parsing import parse_conversation
 from dflash_train.errors import UserError
-from dflash_train.generation.continuous import ContinuousEngine
+from dflash_train.inference.continuous import ContinuousEngine
+from dflash_train.regenerate.answers import Answerer, Prompter
+from dflash_train.regenerate.journal import Journal
 from tests.trainer.chat_models import CHATML, chat, greedy, make_target, make_tokenizer, save_target, write
 from tests.trainer.runs import on_call
 
@@ -155,7 +155,7 @@ def test_other_shapes_come_out_as_messages_and_an_answer_of_weight_zero_stays(tm
 
 
 def test_a_log_file_gets_lines_of_progress(regenerate, monkeypatch, capsys):
-    monkeypatch.setattr("dflash_train.commands.regenerate._SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("dflash_train.display._SECONDS_BETWEEN_LINES", 0)
     assert regenerate() == 0
     assert re.search(r"5 of 5 conversations, [\d,]+ tokens/s, about 0:00:00 left", capsys.readouterr().err)
 
@@ -191,7 +191,7 @@ def test_invented_questions_differ_are_answered_and_survive_a_stop(tmp_path, inv
 
 
 def test_inventing_ends_when_nothing_new_comes(invent, monkeypatch, capsys):
-    monkeypatch.setattr("dflash_train.decoding.invention._MOST_FAILURES_IN_A_ROW", 2)
+    monkeypatch.setattr("dflash_train.regenerate.invention._MOST_FAILURES_IN_A_ROW", 2)
     assert invent("--invent", "500") == invent() == 1
     errors = capsys.readouterr().err
     assert "no new one" in errors and "either data files or --invent" in errors

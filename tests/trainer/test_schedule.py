@@ -2,10 +2,10 @@ from collections import Counter
 
 import numpy as np
 
-from dflash_train import data
-from dflash_train.data.corpus import Corpus, Subset, load_corpus
-from dflash_train.data.schedule import Schedule, deal
+from dflash_train.corpus import Corpus, Subset, load_corpus
+from dflash_train.data.toy import synthetic
 from dflash_train.drafter.rows import Padding, round_up
+from dflash_train.training.schedule import Schedule, deal
 from tests.trainer.runs import tiny_config
 
 
@@ -49,7 +49,7 @@ def test_ragged_rows_fit_are_nearly_all_real_and_share_out_evenly():
         "runtime.row_anchors=512",
         "train.batch_size=32",
     )
-    dataset = data.synthetic(128, 320, min_length=100, max_length=3072)
+    dataset = synthetic(128, 320, min_length=100, max_length=3072)
     schedule = Schedule(run, Corpus(Subset(dataset), Subset(dataset, np.arange(0)), ""))
     rows = [row for job in schedule.jobs() for row in job.rows]
     real = np.array([(row.tokens, row.anchors) for row in rows])

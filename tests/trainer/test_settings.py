@@ -66,7 +66,7 @@ def test_a_wrong_setting_is_refused_by_name_before_the_target_loads(
     flags, complaint, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.setattr(
-        "dflash_train.pipeline.steps.load_target", lambda *_: pytest.fail("the target was loaded")
+        "dflash_train.training.steps.load_target", lambda *_: pytest.fail("the target was loaded")
     )
     assert train(tmp_path, *flags) == 1
     assert complaint in capsys.readouterr().err
@@ -107,7 +107,9 @@ def test_five_and_three_threads_spread_over_what_is_there(gpus, local, targets, 
     [("qwen3-8b", (4096, 36, 151936), 1_048_626_432), ("qwen3.6-27b", (5120, 64, 248320), 1_730_213_120)],
 )
 def test_the_large_presets_are_the_published_drafters(preset, sizes, parameters):
-    run = RunConfig.from_settings(config.merge(config.read_preset(preset), {"data": {"files": ["x"]}}))
+    run = RunConfig.from_settings(
+        config.merge(config.read_preset(preset, recipe=1), {"data": {"files": ["x"]}})
+    )
     target = transformers.Qwen3Config(hidden_size=sizes[0], num_hidden_layers=sizes[1], vocab_size=sizes[2])
     drafter = DrafterConfig.for_target(run.drafter, target, None)
     assert sum(shape.numel() for shape in weight_shapes(drafter).values()) == parameters

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from dflash_train.commands import options
 from dflash_train.config import DataConfig, TargetConfig
+from dflash_train.display import Display
 from dflash_train.errors import UserError, printable
 
 if TYPE_CHECKING:
-    from dflash_train.data import Sample
+    from dflash_train.data.dataset import Sample
 
 
 def add_parser(subparsers: Any) -> None:
@@ -41,11 +42,11 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dflash_train.data import prepare
-    from dflash_train.data.readers import find_files
+    from dflash_train.data.cache import prepare
+    from dflash_train.data.chat.template import check_arguments
+    from dflash_train.data.files.readers import find_files
+    from dflash_train.data.records.shapes import Columns
     from dflash_train.data.rules import Rules
-    from dflash_train.data.shapes import Columns
-    from dflash_train.data.template import check_arguments
     from dflash_train.target.loading import load_text_config, load_tokenizer
 
     find_files(args.files)  # A mistyped name is refused before the target is fetched.
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     vocab_size = load_text_config(target).vocab_size
     tokenizer = load_tokenizer(target)
     check_arguments(tokenizer, dict(args.template_arg))
-    with options.progress_bar("Reading") as update:
+    with Display().progress("Reading") as update:
         dataset = prepare(
             args.files,
             tokenizer,
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
             cache_dir=args.cache_dir,
             skip_bad_records=args.skip_bad_records,
             template_args=dict(args.template_arg),
-            progress=lambda status: update(description=status),
+            progress=update,
             rules=Rules(Columns(args.question_column, args.answer_column)),
         )
     if args.show > len(dataset):

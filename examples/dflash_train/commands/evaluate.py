@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from dflash_train.commands import options
 from dflash_train.config import TrainConfig
+from dflash_train.display import Display, tell
 from dflash_train.errors import UserError
 
 if TYPE_CHECKING:
     from dflash_train.commands.subject import Subject
-    from dflash_train.data.templating import ChatFormat
-    from dflash_train.decoding.evaluation import Evaluation, Prompt
+    from dflash_train.data.chat.templating import ChatFormat
+    from dflash_train.evaluate.evaluation import Evaluation, Prompt
 
 # Prompts, and new tokens for each: a minute or so for a target that suits the device.
 _DEFAULT_SIZES = {"cpu": (8, 64), "cuda": (16, 256)}
@@ -79,11 +80,12 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dflash_train.commands.subject import find_subject
-    from dflash_train.data.template import check_arguments
-    from dflash_train.data.templating import ChatFormat
-    from dflash_train.decoding.answers import context_length, stop_tokens
-    from dflash_train.decoding.evaluation import evaluate
+    from dflash_train.data.chat.template import check_arguments
+    from dflash_train.data.chat.templating import ChatFormat
+    from dflash_train.devices import explaining_out_of_memory
     from dflash_train.drafter.model import Drafter, initial_weights
+    from dflash_train.evaluate.evaluation import evaluate
+    from dflash_train.inference.limits import context_length, stop_tokens
     from dflash_train.target.loading import load_target, load_text_config, load_tokenizer
 
     options.quiet_loading()
@@ -103,7 +105,9 @@ def run(args: argparse.Namespace) -> int:
     seed = subject.run.train.seed if subject.run else TrainConfig.seed
     weights = initial_weights(shape, seed) if args.untrained else subject.weights()
 
-    with options.out_of_memory("use --dtype bfloat16, a lower --max-new-tokens or another --device"):
+    with explaining_out_of_memory(
+        "decoding", "use --dtype bfloat16, a lower --max-new-tokens or another --device"
+    ):
         target = load_target(subject.target, device, dtype)
         drafter = Drafter(shape, weights).to(device, dtype)
         chat = make_chat() if getattr(tokenizer, "chat_template", None) else None
@@ -112,15 +116,15 @@ def run(args: argparse.Namespace) -> int:
         for prompt in prompts:
             room = context_length(text_config) - len(prompt.ids)
             jobs.append((prompt.ids, min(room, args.max_new_tokens or prompt.default_limit(most, stops))))
-        with options.progress_bar("Decoding", len(jobs)) as update:
+        with Display().progress("prompts", len(jobs)) as update:
             result = evaluate(
                 target,
                 drafter,
                 jobs,
                 stops,
-                lambda: update(advance=1),
+                lambda done: update("prompts", done),
                 cache=args.cache,
-                tell=lambda text: options.tell([text]),
+                tell=tell,
                 temperature=args.temperature,
                 seed=args.seed,
             )
@@ -156,9 +160,9 @@ def _add_to_card(
     )
     try:
         if card.add_result(subject.folder, conditions, figures):
-            options.tell([f"Added the result to {subject.folder / card.NAME}."])
+            tell(f"Added the result to {subject.folder / card.NAME}.")
     except OSError as error:
-        options.tell([f"The result is not in the model card, which cannot be written ({error.strerror})."])
+        tell(f"The result is not in the model card, which cannot be written ({error.strerror}).")
 
 
 def _prompts(
@@ -170,13 +174,13 @@ def _prompts(
     tokenizer: Any,
     count: int,
 ) -> "list[Prompt]":
-    from dflash_train.data import Report
-    from dflash_train.data.corpus import load_corpus
-    from dflash_train.data.readers import find_files, notes_on_folders
+    from dflash_train.corpus import load_corpus
+    from dflash_train.data.files.readers import find_files, notes_on_folders
+    from dflash_train.data.records.shapes import Columns
+    from dflash_train.data.report import Report
     from dflash_train.data.rules import Rules
-    from dflash_train.data.shapes import Columns
-    from dflash_train.decoding.answers import context_length
-    from dflash_train.decoding.evaluation import Prompt, read_prompts
+    from dflash_train.evaluate.evaluation import Prompt, read_prompts
+    from dflash_train.inference.limits import context_length
 
     report = Report(remarks=notes_on_folders(args.data or ()))
     if args.data:
@@ -195,9 +199,7 @@ def _prompts(
     else:
         config = subject.run
         if arguments != subject.template_args:
-            options.tell(
-                ["In another mode the samples may split differently, so some may have been trained on."]
-            )
+            tell("In another mode the samples may split differently, so some may have been trained on.")
             config = dataclasses.replace(
                 config, data=dataclasses.replace(config.data, template_args=arguments)
             )
@@ -210,13 +212,13 @@ def _prompts(
         samples = (held_out[index] for index in range(len(held_out)))
         found = (Prompt.of_sample(ids.tolist(), mask.tolist()) for ids, mask in samples)
     prompts = list(islice(found, count + 1))
-    options.tell(report.notes())
+    tell(*report.notes())
     if not prompts:
         raise UserError(
             "the data has no usable prompt" if args.data else "the run held no samples out; give --data FILE"
         )
     if len(prompts) > count and args.max_prompts is None:
-        options.tell([f"Using the first {count} prompts; --max-prompts takes more."])
+        tell(f"Using the first {count} prompts; --max-prompts takes more.")
     return prompts[:count]
 
 

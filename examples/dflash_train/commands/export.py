@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_train.commands import options
+from dflash_train.display import tell
 from dflash_train.errors import UserError
 
 _DRAFTER_FILES = {"config.json", "model.safetensors", "README.md"}
@@ -43,12 +44,12 @@ def run(args: argparse.Namespace) -> int:
     from dflash_train.output.publishing import publish
 
     with folder.claimed() if in_run else nullcontext():
-        saved = checkpoint.choose(folder.checkpoints, choice or "latest", lambda text: options.tell([text]))
+        saved = checkpoint.choose(folder.checkpoints, choice or "latest", tell)
         try:
             publish(destination, folder, config, saved.step, saved.drafter, saved.weights())
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot write to {destination} ({error})") from error
-    options.tell([f"The drafter of step {saved.step} is in {destination}."])
+    tell(f"The drafter of step {saved.step} is in {destination}.")
     return 0
 
 

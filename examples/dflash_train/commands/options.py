@@ -5,12 +5,11 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dflash_train.errors import UserError, printable
+from dflash_train.errors import UserError
 from dflash_train.output.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -57,7 +56,6 @@ def add_run_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--run", dest="folder", type=Path, metavar="DIR", help="the output folder of `train`")
     parser.add_argument(
         "--checkpoint",
-        "--step",
         metavar="STEP",
         help=f"a step, `latest`, or a checkpoint's folder (default: {default})",
     )
@@ -123,39 +121,6 @@ def quiet_loading() -> None:
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-
-
-def tell(lines: Iterable[str]) -> None:
-    """Writes to standard error, which leaves standard output to the result."""
-    for line in lines:
-        print(printable(line), file=sys.stderr)
-
-
-@contextmanager
-def progress_bar(description: str, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """Yields a function that takes `completed`, `advance` or `description`. Silent unless on a terminal."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn
-
-    columns: list[Any] = [SpinnerColumn(), "{task.description}"]
-    if total is not None:
-        columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task(description, total=total)
-        yield lambda **changes: progress.update(task, **changes)
-
-
-@contextmanager
-def out_of_memory(advice: str) -> Iterator[None]:
-    from dflash_train.devices.memory import is_out_of_memory
-
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(f"the device ran out of memory; {advice}") from error
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -1,11 +1,9 @@
 """``dflash-train regenerate``: replace a data set's answers with the target's own."""
 
 import argparse
-import sys
 import time
 from collections.abc import Iterable
 from contextlib import closing
-from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,12 +11,12 @@ from urllib.parse import urlsplit
 
 from dflash_train.commands import options
 from dflash_train.config import DataConfig, TargetConfig
+from dflash_train.display import Display, tell
 from dflash_train.errors import UserError
 
 if TYPE_CHECKING:
-    from dflash_train.generation.pool import Pool
+    from dflash_train.inference.pool import Pool
 
-_SECONDS_BETWEEN_LINES = 10
 _COUNTS = {
     "answers": "answer(s) generated",
     "cut": "of them cut at --max-new-tokens",
@@ -95,12 +93,13 @@ def run(args: argparse.Namespace) -> int:
     if bool(args.files) == bool(args.invent):
         raise UserError("give either data files or --invent N")
 
-    from dflash_train.data.readers import find_files
+    from dflash_train.data.files.readers import find_files
+    from dflash_train.devices import explaining_out_of_memory
 
     files = find_files(args.files) if args.files else []
     _check_output(args.output, [*files, *map(Path, args.files)])
     job = _Job(args)
-    with options.out_of_memory("lower --batch-size and run the command again to continue"):
+    with explaining_out_of_memory("generating", "lower --batch-size and run the command again"):
         job.answer(files or [job.invent()])
     return 0
 
@@ -109,11 +108,12 @@ class _Job:
     """Loads no weights and asks no server until there is something to generate."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        from dflash_train.data import template
-        from dflash_train.data.rules import Rules
-        from dflash_train.data.shapes import Columns
-        from dflash_train.decoding.answers import Prompter, context_length
-        from dflash_train.decoding.journal import begun_with
+        from dflash_train.data.chat import template
+        from dflash_train.data.records.shapes import Columns
+        from dflash_train.inference.limits import context_length
+        from dflash_train.migrations import rules_of
+        from dflash_train.regenerate.answers import Prompter
+        from dflash_train.regenerate.journal import begun_with
         from dflash_train.target import loading
 
         self._args, self._target = args, TargetConfig(model=args.target)
@@ -133,7 +133,7 @@ class _Job:
                 "date": today,
             }
         columns = Columns(args.question_column, args.answer_column)
-        self._rules = Rules(columns, earlier.get("date"), earlier.get("rules", 1))
+        self._rules = rules_of(earlier.get("rules", 1), columns, earlier.get("date"))
         self._prompter = Prompter(self._rules.chat(self._tokenizer, arguments), context, args.max_new_tokens)
         self._settings = {
             "target": str(Path(args.target).resolve()) if Path(args.target).is_dir() else args.target,
@@ -145,9 +145,9 @@ class _Job:
         }
 
     def invent(self) -> Path:
-        from dflash_train.decoding.answers import stop_tokens
-        from dflash_train.decoding.invention import Inventor
-        from dflash_train.decoding.journal import Journal
+        from dflash_train.inference.limits import stop_tokens
+        from dflash_train.regenerate.invention import Inventor
+        from dflash_train.regenerate.journal import Journal
 
         args = self._args
         stops = stop_tokens(self._generation_config, self._tokenizer, self._prompter.chat)
@@ -162,25 +162,25 @@ class _Job:
             if journal.done < args.invent:
                 progress = inventor.run(self._pool, journal, args.invent)
                 self._follow(progress, "questions", journal.done, args.invent)
-                options.tell([f"{inventor.dropped:,} repeated, empty or unfinished question(s) dropped"])
+                tell(f"{inventor.dropped:,} repeated, empty or unfinished question(s) dropped")
         return self._questions
 
     def answer(self, files: list[Path]) -> None:
-        from dflash_train.data.readers import notes_on_folders
-        from dflash_train.decoding.answers import Answerer
-        from dflash_train.decoding.journal import Journal
-        from dflash_train.decoding.regeneration import Regeneration
+        from dflash_train.data.files.readers import notes_on_folders
+        from dflash_train.regenerate.answers import Answerer
+        from dflash_train.regenerate.journal import Journal
+        from dflash_train.regenerate.regeneration import Regeneration
 
         args = self._args
-        with options.progress_bar("Checking the records"):
+        with Display().progress("Checking the records"):
             job = Regeneration(
                 files, self._prompter, skip_bad_records=args.skip_bad_records, rules=self._rules
             )
-        options.tell([*notes_on_folders(args.files), *job.report.notes()])
+        tell(*notes_on_folders(args.files), *job.report.notes())
         settings = self._settings | {"input": job.fingerprint, "temperature": args.temperature}
         with closing(Journal(args.output, settings)) as journal:
             if journal.done:
-                options.tell([f"{journal.done:,} of {job.total:,} conversations are done already."])
+                tell(f"{journal.done:,} of {job.total:,} conversations are done already.")
             if journal.done < job.total:
                 answerer = Answerer(
                     self._generation_config, self._tokenizer, self._prompter, args.temperature, self._pool
@@ -188,18 +188,15 @@ class _Job:
                 progress = job.run(answerer, journal, batch_size=args.batch_size, seed=args.seed)
                 self._follow(progress, "conversations", journal.done, job.total)
                 counts = answerer.counts
-                options.tell(f"{counts[key]:,} {text}" for key, text in _COUNTS.items() if counts[key])
-            options.tell([f"{args.output} holds {journal.done:,} conversation(s)."])
+                tell(*(f"{counts[key]:,} {text}" for key, text in _COUNTS.items() if counts[key]))
+            tell(f"{args.output} holds {journal.done:,} conversation(s).")
 
     @cached_property
     def _pool(self) -> "Pool":
-        from dflash_train.generation.endpoint import DEFAULT_CONCURRENCY, Endpoint
-        from dflash_train.generation.local import local_engine
-        from dflash_train.generation.pool import Pool
+        from dflash_train.inference.pool import Pool
+        from dflash_train.regenerate.endpoint import DEFAULT_CONCURRENCY, Endpoint
+        from dflash_train.regenerate.local import local_engine
         from dflash_train.target.loading import load_target
-
-        def tell(text: str) -> None:
-            options.tell([text])
 
         args = self._args
         options.quiet_loading()
@@ -216,19 +213,13 @@ class _Job:
         return Pool([local_engine(model, self._prompter, args.batch_size, tell) for model in models])
 
     def _follow(self, progress: Iterable[int], what: str, first: int, total: int) -> None:
-        """Shows a bar on a terminal, and elsewhere a line now and then."""
-        start = last_line = time.monotonic()
-        with options.progress_bar("Generating", total) as update:
+        start = time.monotonic()
+        with Display().progress(what, total, first) as update:
             for done in progress:
                 seconds = max(time.monotonic() - start, 1e-9)
                 speed = f"{self._pool.tokens / seconds:,.0f} tokens/s"
-                update(completed=done, description=f"{what}, {speed}")
-                if not sys.stderr.isatty() and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                    left = timedelta(seconds=round(seconds * (total - done) / max(1, done - first)))
-                    estimate = f", about {left} left" if done > first else ""
-                    options.tell([f"{done:,} of {total:,} {what}, {speed}{estimate}"])
-                    last_line = time.monotonic()
-        options.tell([f"{total - first:,} {what}: {self._pool.tokens:,} tokens in {seconds:.1f} s, {speed}"])
+                update(f"{what}, {speed}", done)
+        tell(f"{total - first:,} {what}: {self._pool.tokens:,} tokens in {seconds:.1f} s, {speed}")
 
 
 def _url(text: str) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 from dflash_train import config
 from dflash_train.commands import options
 from dflash_train.config import RunConfig, TargetConfig
+from dflash_train.display import tell
 from dflash_train.drafter import export
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.errors import UserError
@@ -47,7 +48,7 @@ def find_subject(args: argparse.Namespace) -> Subject:
         target = TargetConfig(**config.merge({}, {"target": {"model": args.target}})["target"])
     subject = _of_folder(args, target) if args.drafter else _of_run(*options.run_and_checkpoint(args), target)
     if subject.folder and subject.shape.target_layer_ids != subject.shape.served_taps:
-        options.tell([_UNSERVABLE_TAPS.format(list(subject.shape.target_layer_ids))])
+        tell(_UNSERVABLE_TAPS.format(list(subject.shape.target_layer_ids)))
     return subject
 
 
@@ -83,13 +84,11 @@ def _of_run(folder: RunFolder, choice: str | None, target: TargetConfig | None) 
     run = dataclasses.replace(run, target=target or run.target)
     known = run.target, run.data.template_args or {}, run.data.date
     if (trained_on := folder.read_target_digest()) and weights_digest(run.target) not in (trained_on, None):
-        options.tell(
-            [f"Warning: the weights of {run.target.model} are not those that this run trained against."]
-        )
+        tell(f"Warning: the weights of {run.target.model} are not those that this run trained against.")
     if choice is None and folder.drafter.is_dir():
         shape = export.load_config(folder.drafter)
         if stale := staleness(folder):
-            options.tell([f"Warning: {stale}"])
+            tell(f"Warning: {stale}")
         return Subject(
             shape,
             lambda: export.load_weights(folder.drafter, shape),
@@ -98,6 +97,6 @@ def _of_run(folder: RunFolder, choice: str | None, target: TargetConfig | None) 
             run,
             bool(stale),
         )
-    saved = checkpoint.choose(folder.checkpoints, choice or "latest", lambda text: options.tell([text]))
-    options.tell([f"Scoring the checkpoint of step {saved.step}."])
+    saved = checkpoint.choose(folder.checkpoints, choice or "latest", tell)
+    tell(f"Scoring the checkpoint of step {saved.step}.")
     return Subject(saved.drafter, saved.weights, *known, None, run)

@@ -148,6 +148,6 @@ def run(args: argparse.Namespace) -> int:
 
         torch_threadsafe.install()
 
-    from dflash_train.pipeline.run import train
+    from dflash_train.training.run import train
 
     return train(settings, folder, resume=args.resume)

@@ -1,7 +1,9 @@
 """Checking a key or a value, with errors in the words of TOML."""
 
 import datetime
-from collections.abc import Iterable
+import reprlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -31,28 +33,39 @@ _REQUIREMENTS = {
 }
 
 
+STRICT = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
+
+
 @cache
 def _adapter(hint: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(hint, config=ConfigDict(strict=True, allow_inf_nan=False))
+    return TypeAdapter(hint, config=STRICT)
+
+
+def as_field(value: Any, hint: Any) -> Any:
+    """A TOML or JSON `value` in the form in which a setting holds it."""
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if hint == tuple[str, ...] and isinstance(value, str):
+        return (value,)
+    return tuple(value) if isinstance(value, list) else value
+
+
+@contextmanager
+def naming(name: str, known: Iterable[str] = ()) -> Iterator[None]:
+    """Word pydantic's complaint about the value or table `name`, whose keys are the `known` ones."""
+    try:
+        yield
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        place = name + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
+        if error["type"] == "unexpected_keyword_argument":
+            hint = nearest(str(error["loc"][0]), list(known), f"{name}.")
+            raise UserError(f"unknown setting {place}; {hint}") from None
+        wanted = _REQUIREMENTS.get(error["type"], "valid").format(**error.get("ctx", {}))
+        raise UserError(f"{place} must be {wanted}, not {reprlib.repr(error['input'])}") from None
 
 
 def checked(name: str, value: Any, hint: Any) -> Any:
     """Return the TOML or JSON `value` as the type `hint`, or raise an error that names it `name`."""
-    if isinstance(value, datetime.date):
-        value = value.isoformat()
-    elif hint == tuple[str, ...] and isinstance(value, str):
-        value = [value]
-    try:
-        return _adapter(hint).validate_python(tuple(value) if isinstance(value, list) else value)
-    except ValidationError as failure:
-        error = failure.errors()[0]
-        place = name + "".join(f"[{index}]" for index in error["loc"])
-        wanted = _REQUIREMENTS.get(error["type"], "valid").format(**error.get("ctx", {}))
-        raise UserError(f"{place} must be {wanted}, not {error['input']!r}") from None
-
-
-def refuse_unknown(keys: Iterable[str], known: Iterable[str], *, prefix: str) -> None:
-    names = list(known)
-    for key in keys:
-        if key not in names:
-            raise UserError(f"unknown setting {prefix}{key}; {nearest(key, names, prefix)}")
+    with naming(name):
+        return _adapter(hint).validate_python(as_field(value, hint))

@@ -6,7 +6,6 @@ import json
 import re
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -16,8 +15,9 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
 )
+from pydantic.dataclasses import dataclass
 
-from dflash_train.config.checks import checked, refuse_unknown
+from dflash_train.config.checks import STRICT, as_field, naming
 from dflash_train.errors import UserError
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune-no-cudagraphs", "none"]
@@ -33,7 +33,7 @@ JsonTable = Annotated[
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class TargetConfig:
     """The frozen model that the drafter learns to predict."""
 
@@ -43,7 +43,7 @@ class TargetConfig:
     random: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class DataConfig:
     """What is trained on."""
 
@@ -69,7 +69,7 @@ class DataConfig:
     cache_dir: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class ShapeConfig:
     """The drafter to build. Sizes that are left out follow from the target."""
 
@@ -97,7 +97,7 @@ class ShapeConfig:
     init_from: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class TrainConfig:
     """The recipe: everything here changes the losses."""
 
@@ -128,7 +128,7 @@ class TrainConfig:
     optimiser: Literal["adamw", "muon"] = "adamw"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class RuntimeConfig:
     """Where and how the work is done. Beyond rounding, nothing here changes the losses."""
 
@@ -171,7 +171,7 @@ class RuntimeConfig:
         return len(self.target_devices) + len(self.drafter_devices) > 32
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class OutputConfig:
     """What is written to the run's folder, and how often. An interval of 0 means only at the end."""
 
@@ -182,7 +182,7 @@ class OutputConfig:
     plot: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
     """All settings; each field is a table of the TOML file."""
 
@@ -231,11 +231,10 @@ class RunConfig:
     def from_settings(cls, settings: Mapping[str, Any]) -> "RunConfig":
         """Check every key and value of nested `settings` and fill in the defaults."""
         sections = typing.get_type_hints(cls)
-        refuse_unknown(settings, sections, prefix="")
         return cls(**{name: _section(name, kind, settings.get(name, {})) for name, kind in sections.items()})
 
 
 def _section(name: str, kind: Any, table: Mapping[str, Any]) -> Any:
-    hints = typing.get_type_hints(kind, include_extras=True)
-    refuse_unknown(table, hints, prefix=f"{name}.")
-    return kind(**{key: checked(f"{name}.{key}", value, hints[key]) for key, value in table.items()})
+    hints = typing.get_type_hints(kind)
+    with naming(name, hints):
+        return kind(**{key: as_field(value, hints.get(key)) for key, value in table.items()})

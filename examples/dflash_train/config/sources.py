@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dflash_train import hub
-from dflash_train.config.checks import checked, refuse_unknown
+from dflash_train.config.checks import checked
 from dflash_train.config.schema import RunConfig, Settings
-from dflash_train.errors import UserError
+from dflash_train.errors import UserError, nearest
 
 PRESET_FOLDER = Path(__file__).parents[1] / "presets"
 
 #: A set of defaults that never changes, so that stored settings keep their meaning. 1 is the DFlash paper's.
 Recipe = Literal[1, 2]
+NEWEST_RECIPE = 2
 
 _RECIPE_2 = {"drafter": {"architecture": "dflash2"}, "train": {"slot_weights": "dpace", "optimiser": "muon"}}
 # A recipe leaves the key on the left alone if the one on the right is given, which it would override.
@@ -27,26 +28,41 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESET_FOLDER.glob("*.toml"))
 
 
-def read_preset(name: str, recipe: int | None = 1, given: Collection[str] = ()) -> Settings:
+def read_preset(name: str, recipe: int | None = None, given: Collection[str] = ()) -> Settings:
     """As `read_settings`, for a preset."""
+    return read_settings(_preset_file(name), recipe, given)
+
+
+def _preset_file(name: str) -> Path:
     if name not in preset_names():
         raise UserError(f"there is no preset {name!r}; the presets are {', '.join(preset_names())}")
-    return read_settings(PRESET_FOLDER / f"{name}.toml", recipe, given)
+    return PRESET_FOLDER / f"{name}.toml"
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read the config {path}: {error}") from error
 
 
 def read_settings(path: Path, recipe: int | None = None, given: Collection[str] = ()) -> Settings:
-    """Read a TOML file, on top of its ``preset``, under `recipe` or else under its own ``recipe`` key.
+    """Read a TOML file, on top of its ``preset``.
 
+    The recipe is `recipe`, else the file's own, else its preset's, else the newest.
     `given` names the settings, as ``table.key``, that will be laid over it.
     """
-    try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read the config {path}: {error}") from error
-    preset, own_recipe = settings.pop("preset", None), checked("recipe", settings.pop("recipe", 1), Recipe)
+    settings = _read(path)
+    preset, own_recipe = (
+        settings.pop("preset", None),
+        checked("recipe", settings.pop("recipe", None), Recipe | None),
+    )
     only_under_2 = checked("recipe-2", settings.pop("recipe-2", {}), dict[str, Any])
     lay = partial(merge, relative_to=path.parent)
-    recipe, given = recipe or own_recipe, {*given, *names_in(lay({}, settings))}
+    recipe = (
+        recipe or own_recipe or (NEWEST_RECIPE if preset is None else _read(_preset_file(preset))["recipe"])
+    )
+    given = {*given, *names_in(lay({}, settings))}
     base = recipe_defaults(recipe, given) if preset is None else read_preset(preset, recipe, given)
     return reduce(lay, [settings, only_under_2 if recipe == 2 else {}], base)
 
@@ -78,9 +94,11 @@ def parse_assignment(text: str) -> Settings:
 
 def merge(base: Settings, changes: Mapping[str, Any], *, relative_to: Path = Path()) -> Settings:
     """`base` with `changes` laid over it. Paths become absolute, so that a run resumes from any folder."""
-    refuse_unknown(changes, typing.get_type_hints(RunConfig), prefix="")
+    tables = list(typing.get_type_hints(RunConfig))
     merged = {name: dict(table) for name, table in base.items()}
     for name, table in changes.items():
+        if name not in tables:
+            raise UserError(f"unknown setting {name}; {nearest(name, tables)}")
         if not isinstance(table, Mapping):
             raise UserError(f"{name} must be a table, [{name}], not {table!r}")
         for key, value in table.items():

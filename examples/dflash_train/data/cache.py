@@ -26,18 +26,17 @@ from typing import IO, Any
 import filelock
 import numpy as np
 
-from dflash_train.data.dataset import PACKED, Ints, Report, TokenDataset, count_candidates, pack
-from dflash_train.data.readers import Files, find_files, notes_on_folders
-from dflash_train.data.records import Tokens
+from dflash_train.data.chat.template import reads_date, today
+from dflash_train.data.chat.templating import tokenizer_digest
+from dflash_train.data.dataset import PACKED, Ints, TokenDataset, count_candidates, pack
+from dflash_train.data.files.readers import Files, find_files, notes_on_folders
+from dflash_train.data.records.parsing import Tokens
+from dflash_train.data.report import Report
 from dflash_train.data.rules import DEFAULT_RULES, Rules
-from dflash_train.data.template import reads_date, today
-from dflash_train.data.templating import tokenizer_digest
 from dflash_train.data.tokenizing import tokenize_files
 from dflash_train.errors import UserError
 
-FORMAT_VERSION = (
-    DEFAULT_RULES.version
-)  # An entry's format is the version of the rules that it was made under.
+# An entry's format is the version of the rules that it was made under.
 _INDEX_COLUMNS = {1: 3, 2: 4}
 _LOCK_TIMEOUT_HOURS = 12
 _PROGRESS_EVERY = 1000

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dflash_train.data.dataset import Report, count_candidates
-from dflash_train.data.readers import Entry
-from dflash_train.data.records import Conversation, Text, Tokens, convert_records
+from dflash_train.data.chat.template import encodable
+from dflash_train.data.chat.templating import ChatFormat, Rendered
+from dflash_train.data.dataset import count_candidates
+from dflash_train.data.files.readers import Entry
+from dflash_train.data.records.parsing import Conversation, Text, Tokens, convert_records
+from dflash_train.data.report import Report
 from dflash_train.data.rules import DEFAULT_RULES, Rules
-from dflash_train.data.template import encodable
-from dflash_train.data.templating import ChatFormat, Rendered
 from dflash_train.errors import UserError
 
 # The tokenizer spreads a batch over all cores. Counting characters bounds the memory that it takes.

@@ -4,7 +4,8 @@ import hashlib
 
 import numpy as np
 
-from dflash_train.data.dataset import Report, TokenDataset, count_candidates, pack
+from dflash_train.data.dataset import TokenDataset, count_candidates, pack
+from dflash_train.data.report import Report
 
 _FIRST_TOKEN = 3  # Lower ids are usually padding, start and end of text.
 _ALPHABET = 24

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,22 +15,6 @@ from dflash_train.errors import UserError
 from dflash_train.files import atomic_folder, write_json
 
 
-def with_served_taps(
-    config: DrafterConfig, weights: Mapping[str, Tensor]
-) -> tuple[DrafterConfig, dict[str, Tensor]]:
-    """The same drafter with its taps in rising order. Release 0.1 allowed any order, and repeats.
-
-    The taps enter through one matrix, so its columns are reordered, and those of a repeated tap added up.
-    """
-    taps, weights = config.target_layer_ids, dict(weights)
-    if taps != config.served_taps:
-        columns = weights["fc"].detach().float().unflatten(1, (len(taps), -1))
-        weights["fc"] = torch.cat(
-            [columns[:, [tap == served for tap in taps]].sum(1) for served in config.served_taps], dim=1
-        )
-    return replace(config, target_layer_ids=config.served_taps), weights
-
-
 def save_drafter(
     folder: Path,
     config: DrafterConfig,
@@ -43,7 +26,6 @@ def save_drafter(
 
     `extras` are the texts of other files for it, by name.
     """
-    config, weights = with_served_taps(config, weights)
     tensors = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in to_published(weights).items()}
     with atomic_folder(folder) as staging:
         write_json(staging / "config.json", config.to_published(str(dtype).removeprefix("torch.")))

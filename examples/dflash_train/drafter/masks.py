@@ -52,14 +52,6 @@ def bounds_of(row: Row, window: int | None, device: torch.device, two_way: bool 
     return _bounds(_ranges(row, window, two_way), device)
 
 
-def dense_mask(row: Row, window: int | None, device: torch.device, two_way: bool = False) -> torch.Tensor:
-    return grid_of(bounds_of(row, window, device, two_way), len(row.positions))
-
-
-def grid_mask(row: Row, window: int | None, device: torch.device, two_way: bool = False) -> TileMask:
-    return tiles_of(bounds_of(row, window, device, two_way), len(row.positions))
-
-
 def direct_mask(row: Row, window: int | None, device: torch.device, two_way: bool = False) -> TileMask:
     """Block lists worked out on the host from the ends of the ranges, without the grid."""
     ranges = _ranges(row, window, two_way)

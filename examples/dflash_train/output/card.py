@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import ModelCard, ModelCardData
+
 from dflash_train.config import RunConfig
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.errors import printable
@@ -19,7 +21,6 @@ NAME = "README.md"
 # `eval` adds its results above this line, and leaves the rest of the card to its owner.
 _RESULTS_END = "<!-- dflash-train eval adds its results above this line -->"
 _UNMEASURED = "Not yet measured by decoding: `dflash-train eval` adds that here.\n"
-_STORED = re.compile(r"^dflash_train: (\{.*\})$", re.MULTILINE)
 
 
 def code(text: str) -> str:
@@ -55,8 +56,10 @@ def describe(run: RunConfig, drafter: DrafterConfig, step: int, record: Mapping[
     target, arguments = run.target.model, run.data.template_args or {}
     stored = {"target": target, "template_args": arguments, "date": run.data.date, "step": step}
     on_hub = target is not None and not Path(target).is_absolute()
-    lines = ["---", *[f"base_model: {_json(target)}"] * on_hub, "tags: [dflash, speculative-decoding]"]
-    lines += [f"dflash_train: {_json(stored)}", "---", "", "# DFlash drafter", ""]
+    data = ModelCardData(
+        base_model=target if on_hub else None, tags=["dflash", "speculative-decoding"], dflash_train=stored
+    )
+    lines = ["---", data.to_yaml(), "---", "", "# DFlash drafter", ""]
     lines += [
         "A drafter for speculative decoding, trained with dflash-train. It works only beside its target.",
         "",
@@ -94,9 +97,8 @@ def describe(run: RunConfig, drafter: DrafterConfig, step: int, record: Mapping[
 def stored_facts(folder: Path) -> dict[str, Any]:
     """What `describe` put in the front matter. Empty for a drafter from elsewhere."""
     try:
-        found = _STORED.search((folder / NAME).read_text("utf-8"))
-        return dict(json.loads(found[1])) if found else {}
-    except (OSError, ValueError):
+        return dict(ModelCard.load(folder / NAME).data.get("dflash_train"))
+    except (OSError, ValueError, TypeError):
         return {}
 
 

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from dflash_train.config import RunConfig
 from dflash_train.errors import UserError
 from dflash_train.files import write_json
+from dflash_train.migrations import upgrade_run
 
 FORMAT_VERSION = 2
 
@@ -72,8 +73,6 @@ class RunFolder:
     def read_config(self) -> RunConfig:
         """The settings that the run was last started with."""
         with self._stored() as stored:
-            if stored["format_version"] == 1:
-                stored["settings"]["data"]["rules"] = 1
             return RunConfig.from_settings(stored["settings"])
 
     def read_target_digest(self) -> str | None:
@@ -88,7 +87,7 @@ class RunFolder:
             stored = json.loads(self.settings.read_bytes())
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{self.settings} was written by a newer dflash-train; upgrade to read it")
-            yield stored
+            yield upgrade_run(stored)
         except FileNotFoundError:
             raise UserError(f"{self.path} holds no run: it has no {self.settings.name}") from None
         except (OSError, ValueError, LookupError, TypeError) as error:

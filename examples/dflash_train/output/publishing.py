@@ -9,6 +9,7 @@ from torch import Tensor
 from dflash_train.config import RunConfig
 from dflash_train.drafter import export
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.migrations import with_served_taps
 from dflash_train.output import card, checkpoint
 from dflash_train.output.folder import RunFolder
 from dflash_train.output.metrics import read_records
@@ -25,7 +26,9 @@ def publish(
     """Replace `destination` with the drafter that the run in `folder` had after `step`."""
     record = next((record for record in read_records(folder) if record["step"] == step), {})
     export.save_drafter(
-        destination, config, weights, extras={card.NAME: card.describe(run, config, step, record)}
+        destination,
+        *with_served_taps(config, weights),
+        extras={card.NAME: card.describe(run, config, step, record)},
     )
 
 
@@ -43,7 +46,7 @@ def staleness(folder: RunFolder) -> str | None:
     config = export.load_config(folder.drafter)
     exported, latest = export.load_weights(folder.drafter, config), saved.weights()
     if config.target_layer_ids != saved.drafter.target_layer_ids:
-        _, latest = export.with_served_taps(saved.drafter, latest)
+        _, latest = with_served_taps(saved.drafter, latest)
     if exported.keys() != latest.keys() or not all(
         torch.equal(tensor, latest[name].to(tensor.dtype)) for name, tensor in exported.items()
     ):

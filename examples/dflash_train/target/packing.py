@@ -54,9 +54,6 @@ class CannotPack(UserError):
         self.reason = reason
 
 
-cannot_pack = CannotPack  # Programs may still call it by this name.
-
-
 def _check_packable(decoder: Any) -> None:
     config = decoder.config
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

@@ -1,0 +1,1 @@
+"""From conversations to the tokens that a served target reads and writes."""

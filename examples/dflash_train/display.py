@@ -1,0 +1,88 @@
+"""What the user sees of a command: notes, and a progress bar (or, in a log file, a line now and then)."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TextIO, cast
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+from dflash_train.errors import printable
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _Stderr:
+    """Standard error, but deaf to failures: a closed terminal or pipe is no reason to lose a run."""
+
+    def write(self, text: str) -> None:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            # Python would try again at exit, and fail the process.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(
+            file=cast(TextIO, _Stderr()), quiet=quiet, markup=False, emoji=False, highlight=False
+        )
+        self._last_line = time.monotonic()
+
+    def tell(self, *lines: str) -> None:
+        """Writes to standard error, which leaves standard output to the result."""
+        for line in lines:
+            self._console.print(printable(line), soft_wrap=True)
+            self._last_line = time.monotonic()
+
+    @contextmanager
+    def progress(self, status: str, total: int | None = None, done: int = 0) -> Iterator[Callable[..., None]]:
+        """Yield a function that takes a new status and, if there is a `total`, how much is done.
+
+        A terminal gets a bar. A log file gets a line now and then, and those that are marked `important`.
+        """
+        text = TextColumn("{task.description}", markup=False)
+        counted = [BarColumn(bar_width=24), MofNCompleteColumn(), text, TimeRemainingColumn()]
+        bar = Progress(
+            *(counted if total else [SpinnerColumn(), text]),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=2,
+            speed_estimate_period=300,
+            disable=not self._console.is_terminal,
+        )
+        task, start = bar.add_task(status, total=total, completed=done), time.monotonic()
+
+        def update(status: str, now: int = done, important: bool = False) -> None:
+            bar.update(task, completed=now, description=status)
+            if bar.disable and (important or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
+                if total and now > done:
+                    left = timedelta(seconds=round((time.monotonic() - start) * (total - now) / (now - done)))
+                    status += f", about {left} left"
+                self.tell(f"{now:,} of {total:,} {status}" if total else status)
+
+        with bar:
+            yield update
+
+
+def tell(*lines: str) -> None:
+    Display().tell(*lines)

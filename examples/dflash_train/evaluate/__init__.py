@@ -1,0 +1,1 @@
+"""Judging a drafter by speculative decoding, beside plain decoding of the same prompts."""

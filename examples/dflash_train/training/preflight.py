@@ -1,0 +1,179 @@
+"""Everything that can be refused before the target's weights load, and what the run then starts from."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from dflash_train.config import RunConfig
+from dflash_train.corpus import Corpus, load_corpus, matching_corpus
+from dflash_train.data.chat import template
+from dflash_train.devices import Placement, compute_dtype, explaining_out_of_memory
+from dflash_train.devices.processes import World
+from dflash_train.display import Display
+from dflash_train.drafter import export, fp8
+from dflash_train.drafter.attention import uses_kernel
+from dflash_train.drafter.attention_check import check_kernel
+from dflash_train.drafter.config import DFlash2, DrafterConfig
+from dflash_train.drafter.model import initial_weights
+from dflash_train.drafter.replica import uses_flex
+from dflash_train.errors import UserError
+from dflash_train.output import checkpoint
+from dflash_train.output.folder import RunFolder
+from dflash_train.target.identity import weights_digest
+from dflash_train.target.loading import check_loadable, load_text_config, load_tokenizer
+from dflash_train.target.serving import serving_warning
+
+
+@dataclass(frozen=True)
+class Start:
+    drafter: DrafterConfig
+    corpus: Corpus
+    resumed: checkpoint.Checkpoint | None
+    init_from: Path | None
+    #: What the chat template gets for today, if it asks.
+    date: str | None = None
+    target_digest: str | None = None
+
+    @property
+    def step(self) -> int:
+        return self.resumed.step if self.resumed else 0
+
+    def weights(self, run: RunConfig) -> dict[str, Tensor]:
+        with explaining_out_of_memory(
+            "building the drafter", "lower drafter.layers or drafter.intermediate_size"
+        ):
+            if self.init_from:
+                stored = export.load_config(self.init_from)
+                fresh = {} if stored == self.drafter else initial_weights(self.drafter, run.train.seed)
+                return fresh | export.load_weights(self.init_from, stored)
+            weights = initial_weights(self.drafter, run.train.seed)
+        weights["norm"] *= run.drafter.initial_output_scale
+        return weights
+
+
+def check(
+    run: RunConfig, folder: RunFolder, placement: Placement, world: World, display: Display, *, resume: bool
+) -> Start:
+    by_flex = [uses_flex(run.runtime, device) for device in placement.drafters]
+    if world.is_leader and folder.holds_results() and not resume:
+        raise UserError(f"{folder.path} already holds a run; add --resume, or choose another --output")
+    target, tokenizer = load_text_config(run.target), load_tokenizer(run.target)
+    check_loadable(run.target)
+    if warning := serving_warning(target):
+        display.tell(warning)
+    resumed = _checkpoint_to_resume(folder, display) if resume else None
+    # A run keeps the arguments that it began with, since release 0.1 did not check them.
+    begun = folder.read_config().data.template_args if resume and folder.settings.exists() else None
+    template.check_arguments(
+        tokenizer, [name for name in run.data.template_args or () if name not in (begun or ())]
+    )
+    if not resumed and run.data.rules > 1 and run.data.date is None and template.reads_date(tokenizer):
+        run = replace(run, data=replace(run.data, date=template.today()))
+    init_from = None
+    if resumed:
+        drafter = resumed.drafter
+    elif run.drafter.init_from:
+        init_from = Path(run.drafter.init_from)
+        if RunFolder(init_from).settings.exists():
+            init_from = RunFolder(init_from).drafter
+        drafter = export.load_config(init_from)
+        display.tell(f"Fine-tuning {init_from}. Its own shape is used, whatever the drafter.* settings say.")
+        if not drafter.dflash2 and (added := DFlash2.asked_for(run.drafter)):
+            drafter = replace(drafter, dflash2=added)
+            display.tell(
+                "It gets the convolutions and the selector of DFlash 2, which start out changing nothing."
+            )
+    else:
+        drafter = DrafterConfig.for_target(run.drafter, target, tokenizer)
+        if drafter.target_layer_ids != drafter.served_taps:
+            raise UserError(
+                "drafter.target_layer_ids must rise, since the servers collect each layer once and in order: "
+                f"give {list(drafter.served_taps)}, not {list(drafter.target_layer_ids)}"
+            )
+    drafter.check_fits(target)
+    if any(by_flex) and drafter.head_dim < 16:
+        raise UserError(
+            "flex_attention needs a drafter.head_dim of 16 or more; or set runtime.attention=dense"
+        )
+    if run.runtime.fp8:
+        _check_fp8_sizes(drafter)
+    _check_kernels(run, drafter, placement)
+
+    with display.progress("Reading") as update:
+        corpus = load_corpus(run, tokenizer, target.vocab_size, update)
+    display.tell(*corpus.notes)
+    _check_lengths(corpus, target)
+    digest = weights_digest(run.target)
+    if resumed:
+        _check_same_target(run, digest, folder, display)
+    if resumed and resumed.data_fingerprint != corpus.fingerprint:
+        found = matching_corpus(run, tokenizer, target.vocab_size, resumed.data_fingerprint, folder.path)
+        if not found:
+            raise UserError(
+                f"the training data is not what {resumed.folder} was trained on, so it cannot resume"
+            )
+        run, corpus = found
+
+    start = Start(drafter, corpus, resumed, init_from, run.data.date, digest)
+    world.require_same(start.step, "the processes found different checkpoints; give them one shared --output")
+    shared = corpus.fingerprint, drafter, run.train, run.output, run.row_tokens, run.row_anchors
+    world.require_same(shared, "the processes were given different data or settings")
+    return start
+
+
+def _check_fp8_sizes(drafter: DrafterConfig) -> None:
+    for name in ("hidden_size", "intermediate_size", "head_dim"):
+        if (size := getattr(drafter, name)) % fp8.MULTIPLE:
+            raise UserError(
+                f"runtime.fp8 needs a multiple of {fp8.MULTIPLE} for the drafter's {name}, not {size}"
+            )
+
+
+def _check_kernels(run: RunConfig, drafter: DrafterConfig, placement: Placement) -> None:
+    dtype = compute_dtype(run.runtime, placement.drafters)
+    for device in dict.fromkeys(placement.drafters):
+        if uses_kernel(run.runtime, device, dtype, drafter.head_dim):
+            check_kernel(drafter, device, dtype)
+        if run.runtime.fp8:
+            fp8.check_works(device, dtype)
+
+
+def _check_same_target(run: RunConfig, digest: str | None, folder: RunFolder, display: Display) -> None:
+    if not folder.settings.exists():
+        return
+    earlier, trained_on = folder.read_config().target, folder.read_target_digest()
+    if trained_on is None and earlier != run.target:  # Release 0.1 kept no digest.
+        if os.path.isabs(str(earlier.model)) and not os.path.isdir(str(earlier.model)):
+            display.tell(f"Warning: {earlier.model} is gone, so {run.target.model} is taken on trust.")
+        else:
+            trained_on = weights_digest(earlier)
+    if trained_on not in (None, digest):
+        raise UserError(
+            f"cannot resume with target.model = {run.target.model!r}: its weights are not those that the run "
+            "trained against. To adapt the drafter to them, use --init-from and another --output"
+        )
+
+
+def _checkpoint_to_resume(folder: RunFolder, display: Display) -> checkpoint.Checkpoint | None:
+    resumed = checkpoint.find_latest(folder.checkpoints, display.tell)
+    if resumed:
+        display.tell(f"Resuming after step {resumed.step}.")
+    elif folder.drafter.exists():
+        raise UserError(
+            f"{folder.path} holds a drafter but no checkpoint; use --init-from and another --output"
+        )
+    else:
+        display.tell(f"{folder.path} holds no checkpoint yet; starting from step 0.")
+    return resumed
+
+
+def _check_lengths(corpus: Corpus, target: Any) -> None:
+    longest = max(corpus.train.lengths.max(), corpus.held_out.lengths.max(initial=0))
+    limit = getattr(target, "max_position_embeddings", None)
+    if limit and longest > limit:
+        raise UserError(
+            f"a sample has {longest} tokens, but the target reads at most {limit}; lower data.max_length"
+        )
