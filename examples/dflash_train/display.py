@@ -18,7 +18,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from dflash_train.errors import printable
+from dflash_train.errors import UserError, printable
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -31,9 +31,7 @@ class _Stderr:
             sys.stderr.write(text)
             sys.stderr.flush()
         except OSError:
-            # Python would try again at exit, and fail the process.
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+            _give_up(sys.stderr)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(sys.stderr, name)
@@ -86,3 +84,23 @@ class Display:
 
 def tell(*lines: str) -> None:
     Display().tell(*lines)
+
+
+def show_result(text: str) -> None:
+    """Writes to standard output, where a failure is the command's."""
+    if sys.stdout is None:
+        raise UserError("cannot write the result: standard output is closed")
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:
+        _give_up(sys.stdout)
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise UserError(f"cannot write the result to standard output ({error.strerror})") from None
+
+
+def _give_up(stream: TextIO) -> None:
+    """Python would try to write what is left at exit, and fail the process."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

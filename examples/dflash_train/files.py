@@ -2,12 +2,15 @@
 
 import json
 import os
+import secrets
 import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 
 def _flush(path: Path) -> None:
@@ -41,23 +44,59 @@ def write_json(path: Path, value: Any) -> None:
 
 
 @contextmanager
-def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `folder` once the block has filled it."""
-    staging, retired = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
-    shutil.rmtree(staging, ignore_errors=True)
+def _staged(parent: Path, prefix: str) -> Iterator[Path]:
+    """A new hidden folder in `parent`, for the length of the block. Those of killed processes are removed."""
+    for leftover in parent.glob(f"{prefix}*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    staging = parent / f"{prefix}{secrets.token_hex(4)}.partial"
     staging.mkdir(parents=True)
     try:
         yield staging
-        for path in staging.iterdir():
-            # safetensors makes its files private to their owner; follow the umask, as the folder does.
-            path.chmod(staging.stat().st_mode & 0o666)
-            _flush(path)
-        _flush(staging)
-        if folder.exists():
-            shutil.rmtree(retired, ignore_errors=True)
-            folder.rename(retired)
-        staging.rename(folder)
-        _flush(folder.parent)
-        shutil.rmtree(retired, ignore_errors=True)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _settle(staging: Path) -> None:
+    for path in staging.iterdir():
+        # safetensors makes its files private to their owner; follow the umask, as the folder does.
+        path.chmod(staging.stat().st_mode & 0o666)
+        _flush(path)
+    _flush(staging)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `folder`, which must not exist, once the block has filled it."""
+    with _staged(folder.parent, f".{folder.name}.") as staging:
+        yield staging
+        _settle(staging)
+        staging.rename(folder)
+        _flush(folder.parent)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The file goes with the block, since its folder may get published. A waiting process makes another."""
+    with FileLock(path, timeout=3600):
+        try:
+            yield
+        finally:
+            path.unlink()
+
+
+@contextmanager
+def updating(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder whose files go into `folder` once all are whole. Nothing else there is touched.
+
+    Processes take turns.
+    """
+    folder = folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder / ".dflash-train.lock"), _staged(folder, ".dflash-train.") as staging:
+        yield staging
+        _settle(staging)
+        for path in sorted(staging.iterdir(), key=lambda path: -path.stat().st_size):  # The weights first.
+            if (folder / path.name).is_file():
+                shutil.copymode(folder / path.name, path)
+            path.replace(folder / path.name)
+        _flush(folder)

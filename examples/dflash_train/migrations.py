@@ -5,9 +5,12 @@ that its samples stay what they were even if its token cache is gone. What those
 """
 
 import datetime
+import os
+import re
+import sys
 import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
@@ -15,20 +18,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dflash_train.config import DataConfig
+from dflash_train.config import DataConfig, TargetConfig
 from dflash_train.data.chat.template import PLACEHOLDER_ANSWER, QUESTION, reads_date, shared_length
 from dflash_train.data.chat.templating import ChatFormat, Rendered
 from dflash_train.data.files.entries import plain_name
+from dflash_train.data.files.finding import Files, find_files
 from dflash_train.data.files.readers import Entry, read_entries
+from dflash_train.data.records.dialects import Reading
 from dflash_train.data.records.messages import (
+    REASONING_KEYS,
     Message,
     fields_of,
     list_of,
     parse_messages,
     with_decoded_arguments,
 )
-from dflash_train.data.records.parsing import Conversation, Tokens, parse_tokens
-from dflash_train.data.records.shapes import CONVERSATION_KEYS, Columns
+from dflash_train.data.records.parsing import Conversation, Ints, Tokens, parse_tokens
+from dflash_train.data.records.shapes import ANSWER_KEYS, CONVERSATION_KEYS, SYSTEM_KEYS, Columns
+from dflash_train.data.report import Report
 from dflash_train.data.rules import Rules
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.errors import BadRecord
@@ -39,40 +46,86 @@ if TYPE_CHECKING:
 _LATER_ROLES = ("prompter", "ai", "function_call", "tool_call", "tool_response")
 _MESSAGE_KEYS = {"role", "from", "content", "value", "reasoning_content", "reasoning", "thinking"}
 _MESSAGE_KEYS |= {"finish_reason", "name", "tool_call_id"}
-_ORDER = (
-    "role",
-    "content",
-    "reasoning_content",
-    "thinking",
-    "tool_calls",
-    "finish_reason",
-    "name",
-    "tool_call_id",
-)
 _NOT_READ = "release 0.1, which began this work, did not read it"
 _DAYS_BACK, _SEARCH_SECONDS = 366, 300
 
 
-def rules_of(version: int, columns: Columns, date: str | None) -> Rules:
-    return {1: _Rules1}.get(version, Rules)(columns, date)
+def rules_of(version: int, columns: Columns, date: str | None, rounds_weights: bool = False) -> Rules:
+    return {1: _Rules1, 2: _Rules2}.get(version, Rules)(columns, date, rounds_weights)
 
 
-class _Rules1(Rules):
+class _Rules2(Rules):
+    """Release 0.2 had no `dialects`. It knew files by their paths and times, and records by number."""
+
+    version = 2
+    by_content = keeps_calls = False
+
+    def find(self, files: Files) -> list[Path]:
+        return find_files(files, saved_sets=False)
+
+    def read(self, path: Path) -> Iterator[Entry]:
+        return read_entries(path, self.columns.known, json_types=False)
+
+    def chat(self, tokenizer: Any, template_args: Mapping[str, Any] | None) -> ChatFormat:
+        return _Format2(tokenizer, template_args, self.date)
+
+    def source_identity(self, paths: list[Path], tokenizer: Any) -> list[Any]:
+        stamps = [(path, path.stat()) for path in paths]
+        return [[str(path.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns] for path, s in stamps]
+
+    def index_tail(self, digests: bytes, number: int) -> bytes:
+        return number.to_bytes(4, "little")
+
+    def _reading(self, value: Any) -> Reading:
+        record, columns = fields_of(value, "a record"), self.columns
+        unread = set(REASONING_KEYS)
+        listed = not record.keys().isdisjoint(CONVERSATION_KEYS)
+        if listed and not (columns.question and columns.questions[0] in record):
+            unread |= {*ANSWER_KEYS} - {"chosen"}
+        named = {plain_name(name) for name in columns if name}
+        record = {key: item for key, item in record.items() if key not in unread - named}
+        if "" in record and all(record.get(key, "") in ("", []) for key in SYSTEM_KEYS):
+            record["system"] = record[""]  # Such as the row number that pandas writes.
+        return Reading(record)
+
+
+class _Format2(ChatFormat):
+    def checked(self, conversation: Conversation, max_length: int) -> Conversation:
+        self._check_tools(conversation, sys.maxsize)
+        return conversation
+
+    def _stop_from_config(self, tokenizer: Any) -> str:
+        return ""
+
+
+def set_aside_by_number(numbers: Ints, most: int) -> Ints:
+    """The samples that releases 0.1 and 0.2 held out, given the number of each one's record."""
+    distinct, sizes = np.unique(numbers, return_counts=True)
+    drawn = np.random.default_rng(0).choice(len(distinct), min(most, len(distinct) - 1), replace=False)
+    fitting = max(1, np.count_nonzero(np.cumsum(sizes[drawn]) <= most))
+    return np.flatnonzero(np.isin(numbers, distinct[drawn[:fitting]]))
+
+
+class _Rules1(_Rules2):
     """Release 0.1 read only JSON and Parquet, and only lists of messages or token ids."""
 
     version = 1
 
+    def index_tail(self, digests: bytes, number: int) -> bytes:
+        return b""
+
+    def _sources(self, value: Any) -> list[str]:
+        return []
+
     def read(self, path: Path) -> Iterator[Entry]:
-        return read_entries(path, by_suffix=False)
+        return read_entries(path, by_suffix=False, json_types=False)
 
-    def record(self, value: Any, vocab_size: int) -> Conversation | Tokens:
+    def record(
+        self, value: Any, vocab_size: int | None, report: Report | None = None
+    ) -> Conversation | Tokens:
         record = fields_of(value, "a record")
-        if "input_ids" in record and "loss_mask" in record:
+        if vocab_size and "input_ids" in record and "loss_mask" in record:
             return parse_tokens(record, vocab_size)
-        return self.conversation(value)
-
-    def conversation(self, value: Any) -> Conversation:
-        record = fields_of(value, "a record")
         if not (key := next((key for key in CONVERSATION_KEYS if record.get(key)), None)):
             raise BadRecord(_NOT_READ)
         if not (messages := [_message(item) for item in list_of(record[key], key)]):
@@ -101,12 +154,10 @@ def _message(value: Any) -> Message:
     if fields.get("tool_calls"):
         calls = list_of(fields["tool_calls"], "tool_calls")
         message["tool_calls"] = [with_decoded_arguments(fields_of(call, "a tool call")) for call in calls]
-    return {
-        key: message[key] for key in _ORDER if key in message
-    }  # A job's fingerprint depends on the order.
+    return message
 
 
-class _Format1(ChatFormat):
+class _Format1(_Format2):
     """Takes an answer from the template's rendering of it, even if that is not how it is served."""
 
     def __init__(
@@ -115,8 +166,8 @@ class _Format1(ChatFormat):
         super().__init__(tokenizer, template_args, date)
         self._has_generation_prompt = self.template([QUESTION], prompt=True) != self.template([QUESTION])
 
-    def check_tools(self, conversation: Conversation) -> None:
-        """They were not checked."""
+    def checked(self, conversation: Conversation, max_length: int) -> Conversation:
+        return conversation
 
     def render(self, conversation: Conversation, max_length: int) -> list[Rendered]:
         messages, tools = conversation
@@ -183,7 +234,55 @@ def upgrade_run(stored: dict[str, Any]) -> dict[str, Any]:
     """A ``run.json`` of any format, as today's."""
     if stored["format_version"] == 1:
         stored["settings"]["data"]["rules"] = 1
-    return {"target_digest": None} | stored
+    return {"target_digest": None, "target_config": None} | stored
+
+
+def former_weights(
+    earlier: TargetConfig,
+    now: TargetConfig,
+    digest_of: Callable[[TargetConfig], str | None],
+    tell: Callable[[str], None],
+) -> str | None:
+    """The digest of a run's target, which release 0.1 did not record. None if it has to be taken on trust."""
+    if earlier.model == now.model:
+        return None
+    if os.path.isabs(str(earlier.model)) and not os.path.isdir(str(earlier.model)):
+        tell(f"Warning: {earlier.model} is gone, so {now.model} is taken on trust.")
+        return None
+    return digest_of(earlier)
+
+
+def upgrade_job(stored: dict[str, Any]) -> dict[str, Any]:
+    """The resume file of `regenerate` in any format, as today's. Format 1 knew its target only by name."""
+    if stored["version"] > 1:
+        return stored
+    settings = {key: value for key, value in stored.items() if key != "input"}
+    return {
+        "rules": 1,
+        "date": None,
+        "top-p": 1.0,
+        "target-identity": None,
+        "endpoint-model": None,
+    } | settings
+
+
+_CARD_LINES = {
+    "target": r"- \*\*Target:\*\* (`.*`|a model with random weights)",
+    "arguments": r"- \*\*Template arguments:\*\* (`.*`|none)",
+    "data": r"- \*\*Data:\*\* (`.*`|built in \(\w+\))",
+    "training": r"- \*\*Training:\*\* [\d,]+ steps of \d+ samples",
+    "shape": r"- \*\*Shape:\*\* (DFlash 2 \(.*\), )?\d+ layers, blocks of \d+",
+    "estimate": r"At random anchors of held-out samples, an estimate: [\d.]+ tokens a round\.",
+    "vllm": r"vllm serve ('[^']*'|\S+)( --default-chat\S+ '.*')? --speculative-config '\{[^']*\}'",
+    "sglang": r"sglang serve --model-path ('[^']*'|\S+)( --default-chat\S+ '.*')?( --speculative-\S+ \S+){3}",
+}
+
+
+def upgrade_card(facts: dict[str, Any], lines: list[str]) -> tuple[dict[str, str], list[str]]:
+    """For a card of release 0.2: the lines that it wrote, by name, and all lines with each result's step."""
+    ours = {name: line for name, form in _CARD_LINES.items() for line in lines if re.fullmatch(form, line)}
+    result = re.compile(r"^- (?=(Greedy decoding|Decoding at temperature \S+) of \d+ prompts from )")
+    return ours, [result.sub(f"- Step {facts.get('step')}. ", line) for line in lines]
 
 
 def with_served_taps(

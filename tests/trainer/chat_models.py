@@ -127,6 +127,10 @@ def write(path, content):
     return path
 
 
+def first_questions(path):
+    return [json.loads(line)["messages"][0]["content"] for line in path.read_bytes().splitlines()]
+
+
 def load(folder, content, tokenizer=None, **settings):
     settings = {"max_length": 256, "vocab_size": VOCAB_SIZE, "cache_dir": folder / "cache", **settings}
     return prepare(write(folder / "data", content), tokenizer or make_tokenizer(), **settings)

@@ -35,6 +35,13 @@ EVERY_UPGRADE = [
 ]
 
 
+def on_target(family, **fields):
+    """Flags for a random target of that family."""
+    sizes = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 6, "num_attention_heads": 4}
+    table = ", ".join(f"{key}={json.dumps(value)}" for key, value in (sizes | fields).items())
+    return ["--set", f'target.random={{model_type="{family}", {table}}}']
+
+
 def tiny(output, *flags, steps=6):
     arguments = [
         "train",

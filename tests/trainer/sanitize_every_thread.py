@@ -1,8 +1,27 @@
 """``dflash-train`` under torch's stream sanitizer, which by itself watches only the main thread's kernels."""
 
+import itertools
 import os
 import sys
 import threading
+
+
+def number_launches_by_thread(handler):
+    """Keep the sanitizer's `handler` from giving one launch two numbers.
+
+    It numbers a launch, notes that as how far the stream has come, takes a stack trace, and reads its counter
+    again to stamp the access. The trace calls os.stat, which lets other threads launch. The access then seems
+    to come after the event that its thread records next, and whoever waits for that event seems to race.
+    """
+    counter, own = itertools.count(handler.seq_num + 1), threading.local()
+
+    class Numbered(type(handler)):
+        seq_num = property(
+            lambda self: getattr(own, "number", 0), lambda self, _: setattr(own, "number", next(counter))
+        )
+
+    handler.__class__ = Numbered
+
 
 if __name__ == "__main__":
     os.environ["TORCH_CUDA_SANITIZER"] = "1"
@@ -12,6 +31,7 @@ if __name__ == "__main__":
     from dflash_train import cli
     from dflash_train.devices import Mark
 
+    number_launches_by_thread(cuda_sanitizer.dispatch.event_handler)
     run = threading.Thread.run
 
     def watched(thread):

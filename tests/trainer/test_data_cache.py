@@ -3,6 +3,7 @@ import json
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 
 import pytest
 
@@ -141,6 +142,16 @@ def test_check_data_prints_counts_and_a_sample_as_plain_text(tmp_path, capsys):
 
     assert cli.main([*command, "--skip-bad-records", "--json", "--show", "2"]) == 0
     assert json.loads(capsys.readouterr().out)["sample"][-1] == {"trained": True, "text": "y" * 20}
+
+
+@pytest.mark.parametrize("cause", ["No space left on device", "standard output is closed"])
+def test_a_result_that_cannot_be_written_is_an_error_of_one_line(tmp_path, capsys, cause):
+    command = ["check-data", str(write(tmp_path / "data", RECORDS)), "--target", save_target(tmp_path / "t")]
+    capsys.readouterr()
+    with open("/dev/full", "w") as full, redirect_stdout(None if "closed" in cause else full):
+        assert cli.main(command) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: cannot write the result") and cause in line
 
 
 def test_the_bundled_conversations_are_small_usable_and_held_apart(tmp_path):

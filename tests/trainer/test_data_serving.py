@@ -7,7 +7,6 @@ import pytest
 from dflash_train import cli
 from dflash_train.data.chat import template
 from dflash_train.data.chat.templating import ChatFormat
-from dflash_train.data.records.parsing import parse_conversation
 from dflash_train.data.rules import Rules
 from tests.trainer.chat_models import CHATML, THINKING, chat, greedy, load, make_target, make_tokenizer, write
 from tests.trainer.runs import ONE_AND_ONE, train
@@ -120,7 +119,7 @@ def test_kept_tokens_that_no_longer_fit_are_pointed_out(tmp_path, fields, remark
 
 def test_an_answer_cut_off_in_its_reasoning_can_still_be_followed_up():
     chat_format = ChatFormat(tokenizer_for("lanes"))
-    prompt = chat_format.prompt_ids(parse_conversation(chat("Q1", "<|lane|>draft<|say|>Hm", "Q2")))
+    prompt = chat_format.prompt_ids(Rules().conversation(chat("Q1", "<|lane|>draft<|say|>Hm", "Q2")))
     assert f"assistant:<|lane|>final<|say|>{END}" in chat_format.text(prompt)
 
 

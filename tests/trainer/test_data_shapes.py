@@ -8,7 +8,6 @@ import pytest
 from dflash_train import cli
 from dflash_train.corpus import load_corpus
 from dflash_train.data.cache import prepare
-from dflash_train.data.records.parsing import parse_conversation
 from dflash_train.data.records.shapes import Columns
 from dflash_train.data.rules import Rules
 from dflash_train.errors import UserError
@@ -203,7 +202,7 @@ def test_columns_can_be_named(tmp_path, capsys):
 )
 def test_prompts_are_for_regenerate_and_eval(tmp_path, name, content, questions):
     path = write(tmp_path / name, content)
-    conversations = [parse_conversation(entry.value) for entry in Rules().read(path)]
+    conversations = [Rules().conversation(entry.value) for entry in Rules().read(path)]
     assert [[m["content"] for m in c.messages if m["role"] == "user"] for c in conversations] == questions
     with pytest.raises(UserError, match="`dflash-train regenerate` answers prompts"):
         read(path)

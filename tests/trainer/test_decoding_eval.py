@@ -21,8 +21,10 @@ def overfit(folder, family):
         for prompt in PROMPTS
     ]
     data = write(folder / "greedy.jsonl", records)
+    others = [{key: values[1:] for key, values in record.items()} for record in records]
+    others = write(folder / "others.jsonl", others)
     command = ["train", "--preset", "tiny", "--target", save_target(folder / "target", family)]
-    command += ["--data", data, "--held-out", data, "--output", folder / "run", "--max-steps", 80]
+    command += ["--data", data, "--held-out", others, "--output", folder / "run", "--max-steps", 80]
     command += ["--target-devices", "cpu", "--drafter-devices", "cpu", "--compile-mode", "none"]
     command += ["--no-threadsafe"]
     for setting in (
@@ -69,7 +71,8 @@ def test_an_overfitted_drafter_has_most_of_its_block_accepted(request, tmp_path,
 
 
 def test_a_static_cache_gives_the_same_rounds(llama_run, capsys):
-    growing, static = (evaluate(capsys, llama_run, *flags) for flags in ([], ["--cache", "static"]))
+    data = ["--data", llama_run.parent / "greedy.jsonl"]
+    growing, static = (evaluate(capsys, llama_run, *data, *flags) for flags in ([], ["--cache", "static"]))
     assert (growing["cache"], static["cache"]) == ("growing", "static")
     for key in ("acceptance_by_position", "rounds", "tokens", "matches_greedy"):
         assert static[key] == growing[key]
@@ -77,7 +80,7 @@ def test_a_static_cache_gives_the_same_rounds(llama_run, capsys):
 
 def test_a_fault_is_shown_with_its_place_and_logit_gap(llama_run, capsys, monkeypatch):
     monkeypatch.setattr("dflash_train.evaluate.sessions.TargetSession.keep", lambda self, count: None)
-    assert cli.main(command(llama_run, "--untrained", "--max-prompts", 1)) == 0
+    assert cli.main(command(llama_run, "--untrained", "--max-prompts", 1)) == 1
     shown = capsys.readouterr().out
     assert re.search(r"1 of them by a FAULT.*\n  prompt 1, token \d+: logit gap .*: FAULT", shown)
 

@@ -14,12 +14,13 @@ from dflash_train import config
 from dflash_train.config import RunConfig, RuntimeConfig
 from dflash_train.corpus import Corpus, Subset, load_corpus
 from dflash_train.data.toy import synthetic
-from dflash_train.devices import Mark, Placement, place
+from dflash_train.devices import Mark, Placement, links, place
 from dflash_train.devices.processes import World
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import initial_weights
 from dflash_train.drafter.replica import Replica
 from dflash_train.optimiser import ShardedAdamW
+from dflash_train.target import tapping
 from dflash_train.target.loading import load_text_config
 from dflash_train.target.tapping import TappedTarget
 from dflash_train.training.balance import Work, advise, seconds_per_token
@@ -112,6 +113,16 @@ def test_a_dropped_copy_stops_the_run(dropped_from, seen_after, kept, dtype, tmp
     assert f"after step {seen_after}, the copy of layers.1.o_proj on {stale[0]}" in capsys.readouterr().err
     assert checkpoints(tmp_path) == kept
     assert not (tmp_path / "drafter").exists()
+
+
+@pytest.mark.parametrize(
+    ("module", "number", "link"), [(tapping, 5, "cpu:1 to cpu:6"), (links, 2, "cpu:5 to cpu:7")]
+)
+def test_a_broken_link_stops_the_run_before_step_one(module, number, link, tmp_path, monkeypatch, capsys):
+    on_call(monkeypatch, module, "transfer", number, lambda source, destination: destination[-1].zero_())
+    assert train(tmp_path, *EIGHT) == 1
+    assert f"a copy from {link} got 1 of" in capsys.readouterr().err
+    assert not (tmp_path / "metrics.jsonl").exists()
 
 
 def test_a_process_that_drifts_stops_the_run(tmp_path):

@@ -34,6 +34,7 @@ def small_models(architecture="dflash2", two_way=False, top_k=4):
     shape = ShapeConfig(
         architecture=architecture,
         layers=2,
+        intermediate_size=48,
         block_size=BLOCK,
         layer_types=("sliding_attention", "full_attention"),
         sliding_window=6,

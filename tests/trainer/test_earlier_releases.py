@@ -56,6 +56,42 @@ def test_a_stored_drafter_is_evaluated_with_a_word_on_its_taps(run, capsys):
     assert "taps [3, 1, 1] do not rise" in output.err
 
 
+@pytest.fixture
+def stored(tmp_path):
+    """What release 0.2.0 left in /stored."""
+    folder = shutil.copytree(STORED.with_name("0.2.0"), tmp_path / "stored")
+    make_tokenizer().save_pretrained(folder / "target")
+    for name in ("run/run.json", "run/drafter/README.md", "answers.jsonl.resume"):
+        write(folder / name, (folder / name).read_text().replace("/stored", str(folder)))
+    return folder
+
+
+def test_a_run_of_0_2_resumes_with_its_samples_and_losses_and_keeps_its_cards_results(stored):
+    run = stored / "run"
+    assert cli.main(["train", "--resume", "--output", str(run)]) == 0
+    assert_same_run(run, STORED.with_name("0.2.0") / "run")
+    text = (run / "drafter/README.md").read_text()
+    assert "- Step 4. Greedy decoding of 1 prompts" in text and "probabilistic" in text
+    assert str(stored) not in text
+
+
+def test_a_drafter_of_0_2_is_scored_and_fine_tuned(stored, tmp_path):
+    assert cli.main(["eval", "--run", str(stored / "run"), "--device", "cpu", "--max-new-tokens", "4"]) == 0
+    folder, data = shutil.copytree(stored / "run/drafter", tmp_path / "alone"), stored / "data/table.csv"
+    command = ["eval", "--drafter", folder, "--data", data, "--device", "cpu", "--max-new-tokens", 4]
+    assert cli.main([*map(str, command), "--max-prompts", "1"]) == 0
+    assert train(tmp_path / "new", "--init-from", folder, "--target", stored / "target", steps=1) == 0
+
+
+def test_a_job_of_0_2_goes_on_to_the_file_that_it_would_have_written(stored):
+    whole = (output := stored / "answers.jsonl").read_bytes()
+    write(output, b"".join(whole.splitlines(keepends=True)[:4]))
+    command = ["regenerate", stored / "data/table.csv", stored / "data/records.jsonl", "--output", output]
+    command += ["--target", stored / "target", "--device", "cpu", "--max-new-tokens", 3, "--temperature", 1]
+    assert cli.main([*map(str, command), "--skip-bad-records"]) == 0
+    assert output.read_bytes() == whole
+
+
 # Release 0.1.1 split these by sample, trained the answer of weight 0, lost the reasoning and the call, and
 # skipped the last record. The digests are those that it gave, on the day that is named.
 TEMPLATE = "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["forgetful"].replace(
@@ -112,7 +148,7 @@ def test_a_run_of_conversations_resumes_with_the_samples_that_it_began_with(
 def test_a_regeneration_goes_on_with_the_records_that_it_began_with(tmp_path, target):
     data, output = (
         write(tmp_path / "chats.jsonl", RECORDS),
-        write(tmp_path / "out.jsonl", [chat("0?", "Done")] * 12),
+        write(tmp_path / "out.jsonl", [chat(f"{n}?", "Done", "And?", "Done") for n in range(12)]),
     )
     settings = {
         "target": str(target),
@@ -126,4 +162,4 @@ def test_a_regeneration_goes_on_with_the_records_that_it_began_with(tmp_path, ta
     flags = ["--output", output, "--max-new-tokens", 2, "--template-arg", "unread=1", "--skip-bad-records"]
     assert cli.main(list(map(str, ["regenerate", data, "--target", target, *flags]))) == 0
     records = [json.loads(line) for line in output.read_bytes().splitlines()]
-    assert [len(record["messages"]) for record in records[11:]] == [2, 2, 4]
+    assert [len(record["messages"]) for record in records[11:]] == [4, 2, 4]

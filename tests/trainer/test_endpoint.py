@@ -2,19 +2,25 @@
 
 import importlib.util
 import json
+import re
 import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from dflash_train import cli
 from dflash_train.regenerate import endpoint
-from tests.trainer.chat_models import chat, greedy, make_target, make_tokenizer, save_target, write
+from tests.trainer.chat_models import (
+    chat,
+    first_questions,
+    make_target,
+    make_tokenizer,
+    save_target,
+    write,
+)
 from tests.trainer.runs import TIMEOUT, started, wait_until
+from tests.trainer.servers import stand_in
 
 RECORDS = [chat(f"Question {number}", "old", "And?") for number in range(8)]
 
@@ -28,43 +34,6 @@ def regenerate(tmp_path):
         return cli.main(list(map(str, [*command, "--max-new-tokens", 5, "--concurrency", 3, *flags])))
 
     return run
-
-
-@contextmanager
-def stand_in(fault=lambda number, body: None):
-    """Yields its URL, and how many requests were under way as each came. `fault` may give the reply."""
-    model, lock, under_way, loads = make_target("llama"), threading.Lock(), set(), []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            with lock:
-                under_way.add(self)
-                loads.append(len(under_way))
-                number = len(loads)
-            status, reply = fault(number, body) or (200, self.complete(body))
-            under_way.remove(self)
-            if status:  # Otherwise the connection just drops.
-                self.send_response(status if self.path == "/v1/completions" else 404)
-                self.end_headers()
-                self.wfile.write(json.dumps(reply).encode())
-
-        def complete(self, body):
-            if isinstance(body["prompt"], str):  # The first contact.
-                return {"choices": [{"text": ""}]}
-            tokens = greedy(model, body["prompt"], body["max_tokens"])
-            choice = {"text": "ignored", "token_ids": tokens, "finish_reason": "length"}
-            return {"choices": [choice], "usage": {"prompt_tokens": len(body["prompt"])}}
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", loads
-        finally:
-            server.shutdown()
 
 
 def test_the_answers_are_the_local_ones_through_failures_and_within_the_concurrency(
@@ -116,6 +85,47 @@ def test_a_server_that_takes_only_text_has_its_answers_tokenised_and_closed(tmp_
         "assistant",
         make_tokenizer().encode("assistant<|im_end|>"),
     )
+
+
+def refusing_over(context):
+    return lambda number, body: (
+        (400, "too long") if len(body["prompt"]) + body["max_tokens"] > context else None
+    )
+
+
+@pytest.mark.parametrize("stated", [None, 64])
+def test_a_refused_prompt_is_named_and_counted_and_the_rest_is_answered(tmp_path, regenerate, capsys, stated):
+    write(tmp_path / "in.jsonl", [chat("One"), chat("x" * 100), chat("Three")])
+    with stand_in(refusing_over(64), context=stated) as (url, _):
+        for flags, status in ([], 1), (["--skip-bad-records", "--max-new-tokens", 4], 0):
+            assert regenerate("out.jsonl", "--endpoint", url, *flags) == status
+            assert re.search(r"Skipped 1 bad record\(s\):\n.*in.jsonl:2: ", capsys.readouterr().err)
+            assert first_questions(tmp_path / "out.jsonl") == ["One", "Three"]
+    assert regenerate("out.jsonl") == 0
+    assert first_questions(tmp_path / "out.jsonl") == ["One", "Three", "x" * 100]
+
+
+def test_limits_follow_the_servers_context_and_no_sampling_setting_is_left_to_it(tmp_path):
+    source, target = write(tmp_path / "in.jsonl", [chat("Hi")]), save_target(tmp_path / "target")
+    bodies = []
+    with stand_in(lambda number, body: bodies.append(body), context=48) as (url, _):
+        command = ["regenerate", source, "--target", target, "--output", tmp_path / "out", "--endpoint", url]
+        assert cli.main([*map(str, command), "--temperature", "0.5", "--top-p", "0.9"]) == 0
+    expected = {"max_tokens": 24, "temperature": 0.5, "top_p": 0.9, "top_k": -1, "min_p": 0}
+    expected |= {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
+    assert {name: bodies[-1].get(name) for name in expected} == expected
+
+
+def test_answers_that_a_text_server_has_shortened_are_kept_only_if_allowed(tmp_path, regenerate, capsys):
+    def dropping(number, body):
+        reply = {"choices": [{"text": "a", "finish_reason": "length"}], "usage": {"completion_tokens": 5}}
+        return (422, "unexpected fields") if "return_token_ids" in body else (200, reply)
+
+    with stand_in(dropping) as (url, _):
+        assert regenerate("out.jsonl", "--endpoint", url) == 1
+        assert "it may drop special ones" in capsys.readouterr().err
+        assert regenerate("out.jsonl", "--endpoint", url, "--allow-dropped-tokens") == 0
+    assert len(first_questions(tmp_path / "out.jsonl")) == len(RECORDS)
 
 
 def test_transformers_serve_gives_the_local_answers_though_it_is_killed(tmp_path, regenerate, capsys):

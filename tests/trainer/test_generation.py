@@ -80,6 +80,11 @@ def test_what_is_sampled_depends_on_neither_the_engine_nor_the_company():
     assert complete(engines, requests(1.0)) == alone != complete(engines, requests())
 
 
+def test_top_p_keeps_the_fewest_tokens_that_reach_it():
+    logits, draws = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().expand(300, 4), (torch.arange(300) + 0.5) / 300
+    assert sample(logits, torch.ones(300), draws, [0.7] * 300).bincount().tolist() == [0, 200, 0, 100]
+
+
 def test_tokens_are_sampled_as_often_as_their_probability_says():
     logits, draws = torch.tensor([1.0, -torch.inf, 3.0, 0.0]), torch.arange(1000) / 1000
     counts = sample(logits.expand(1000, 4), torch.full([1000], 2.0), draws).bincount()

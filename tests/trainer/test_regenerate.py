@@ -8,13 +8,24 @@ import torch
 
 from dflash_train import cli
 from dflash_train.data.chat.templating import ChatFormat
-from dflash_train.data.records.parsing import parse_conversation
+from dflash_train.data.rules import Rules
 from dflash_train.errors import UserError
+from dflash_train.inference.batches import BatchEngine
 from dflash_train.inference.continuous import ContinuousEngine
+from dflash_train.inference.pool import Pool
 from dflash_train.regenerate.answers import Answerer, Prompter
 from dflash_train.regenerate.journal import Journal
-from tests.trainer.chat_models import CHATML, chat, greedy, make_target, make_tokenizer, save_target, write
+from tests.trainer.chat_models import (
+    CHATML,
+    chat,
+    greedy,
+    make_target,
+    make_tokenizer,
+    save_target,
+    write,
+)
 from tests.trainer.runs import on_call
+from tests.trainer.templates import TEMPLATES
 
 RECORDS = [
     {"id": 0, **chat("Hi")},
@@ -54,14 +65,19 @@ def test_batched_answers_are_the_targets_greedy_ones(tmp_path, regenerate, famil
             assert messages[turn]["content"] == text.split("<|im_end|>")[0].split("</s>")[0]
 
 
+def answered(model, answerer, conversations):
+    tasks = (answerer.task(*numbered) for numbered in enumerate(conversations))
+    return [messages for batch in Pool([BatchEngine(model)]).run(tasks) for messages in batch]
+
+
 def test_an_answer_ends_at_a_stop_token_or_is_marked_as_cut():
     model, tokenizer = make_target("llama"), make_tokenizer()
     prompter = Prompter(ChatFormat(tokenizer), context=256, max_new_tokens=4)
-    conversations = [parse_conversation(chat(text)) for text in ("Hi", "Something else")]
+    conversations = [Rules().conversation(chat(text)) for text in ("Hi", "Something else")]
     tokens = greedy(model, prompter.chat.prompt_ids(conversations[0]), 4)
-    model.generation_config.eos_token_id = tokens[2]
-    stopped, cut = Answerer(model, tokenizer, prompter, temperature=0)(conversations)
-    assert stopped[1] == {"role": "assistant", "content": tokenizer.decode(tokens[:2])}
+    stopped, cut = answered(model, Answerer(prompter, {tokens[2]}), conversations)
+    assert (stopped[1]["content"], stopped[1]["token_ids"]) == (tokenizer.decode(tokens[:2]), tokens[:3])
+    assert "finish_reason" not in stopped[1]
     assert cut[1]["finish_reason"] == "length"
 
 
@@ -95,16 +111,84 @@ def test_other_files_and_other_jobs_are_left_alone(tmp_path, regenerate, capsys)
     assert regenerate(output="notes.txt") == regenerate(output="in.jsonl") == 1
     assert regenerate("--max-new-tokens", "7") == 1
     assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
-    write(tmp_path / "in.jsonl", RECORDS[::-1])
+    write(tmp_path / "in.jsonl", [chat("Another"), *RECORDS[1:]])
     assert regenerate() == 1
     errors = capsys.readouterr().err
-    for cause in ("notes.txt exists", "one of the input files", "max-new-tokens = 6, not 7", "with input ="):
+    for cause in (
+        "notes.txt exists",
+        "one of the input files",
+        "max-new-tokens = 6, not 7",
+        "jsonl:1 answers no",
+    ):
         assert cause in errors
 
 
+def test_a_job_goes_by_the_content_of_its_target_and_not_by_its_place(tmp_path, regenerate, capsys):
+    assert regenerate("--limit", "2") == 0
+    moved = (tmp_path / "llama").rename(tmp_path / "moved")
+    assert regenerate("--limit", "3", "--target", str(moved)) == 0
+    before, model = (tmp_path / "out.jsonl").read_bytes(), make_target("llama")
+    assert len(before.splitlines()) == 3
+    make_tokenizer(CHATML.replace("m.content", "m.content + ' '")).save_pretrained(moved)
+    assert regenerate("--target", str(moved)) == 1
+    assert "the chat template or the tokenizer has changed" in capsys.readouterr().err
+    model.lm_head.weight[0, 0] += 1
+    model.save_pretrained(moved)
+    assert regenerate("--target", str(moved)) == 1
+    assert "was started with another target: its weights" in capsys.readouterr().err
+    assert (tmp_path / "out.jsonl").read_bytes() == before
+
+
+def test_lines_that_were_deleted_or_reordered_are_neither_lost_nor_doubled(tmp_path, regenerate):
+    write(tmp_path / "in.jsonl", [*RECORDS, *[chat("Same")] * 2])
+    assert regenerate() == 0
+    lines = (tmp_path / "out.jsonl").read_bytes().splitlines(keepends=True)
+    write(tmp_path / "out.jsonl", b"".join(lines[number] for number in (6, 4, 0, 3)))
+    assert regenerate() == 0
+    assert sorted((tmp_path / "out.jsonl").read_bytes().splitlines(keepends=True)) == sorted(lines)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+@pytest.mark.parametrize("at_once", [True, False])
+def test_a_target_that_gives_nan_is_an_error(tmp_path, regenerate, capsys, family, at_once):
+    model, tokenizer = make_target(family), make_tokenizer()
+    if at_once:
+        model.model.norm.weight[0] = torch.nan
+    else:
+        model.model.embed_tokens.weight[tokenizer.encode("<|im_start|>")] = torch.nan
+    model.save_pretrained(tmp_path / family)
+    tokenizer.save_pretrained(tmp_path / family)
+    assert regenerate(family=family) == 1
+    assert "logits that are not finite" in capsys.readouterr().err
+    assert (tmp_path / "out.jsonl").read_bytes() == b""
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+def test_the_least_top_p_leaves_only_the_likeliest_token(tmp_path, regenerate, family):
+    outputs = {"greedy": [], "cut": ["--temperature", "1", "--top-p", "1e-6"], "free": ["--temperature", "1"]}
+    for name, flags in outputs.items():
+        assert regenerate(*flags, "--limit", "3", output=name, family=family) == 0
+    greedy_text, cut, free = ((tmp_path / name).read_bytes() for name in outputs)
+    assert greedy_text == cut != free
+
+
+def test_tools_and_their_calls_reach_the_output_from_any_shape(tmp_path, regenerate):
+    call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+    messages = [*chat("Q")["messages"], {"role": "assistant", "content": "", "tool_calls": [call]}]
+    record = {"messages": messages, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    write(tmp_path / "in.jsonl", [record, {"body": record | chat("Next")}])
+    template = write(tmp_path / "tools.jinja", TEMPLATES["tools"])
+    assert regenerate("--chat-template", str(template)) == regenerate("--chat-template", str(template)) == 0
+    kept, answered = map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())
+    assert (kept, answered["tools"], len(answered["messages"])) == (record, record["tools"], 2)
+
+
 def test_two_jobs_cannot_share_a_file(tmp_path):
-    with closing(Journal(tmp_path / "out", {})), pytest.raises(UserError, match="another process"):
-        Journal(tmp_path / "out", {})
+    with (
+        closing(Journal(tmp_path / "out", lambda earlier: {})),
+        pytest.raises(UserError, match="another process"),
+    ):
+        Journal(tmp_path / "out", lambda earlier: {})
 
 
 @pytest.mark.parametrize(
@@ -133,7 +217,7 @@ def test_tool_calls_stay_and_an_overlong_conversation_ends_early():
         {"role": "tool", "content": "T"},
         *chat("", "old")["messages"][1:],
     ]
-    conversation = parse_conversation({"messages": messages + chat("x" * 200, "old")["messages"]})
+    conversation = Rules().conversation({"messages": messages + chat("x" * 200, "old")["messages"]})
     counts, new = Counter(), {"role": "assistant", "content": "new"}
     rewrite = Prompter(ChatFormat(make_tokenizer()), 128, None).rewrite(conversation, counts)
     next(rewrite)
@@ -202,6 +286,6 @@ def test_a_conversation_ends_at_an_answer_that_the_template_cannot_go_on_from():
         "{{ raise_exception('no') if messages | length > 2 and messages[1].content != 'Yes.' }}" + CHATML
     )
     model, tokenizer = make_target("llama"), make_tokenizer(template)
-    answerer = Answerer(model, tokenizer, Prompter(ChatFormat(tokenizer), 256, 2), temperature=0)
-    (messages,) = answerer([parse_conversation(chat("Q1", "old", "Q2"))])
+    answerer = Answerer(Prompter(ChatFormat(tokenizer), 256, 2), set())
+    (messages,) = answered(model, answerer, [Rules().conversation(chat("Q1", "old", "Q2"))])
     assert (len(messages), answerer.counts["refused"]) == (2, 1)

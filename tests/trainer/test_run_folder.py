@@ -3,17 +3,22 @@
 import json
 import shlex
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import filelock
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file
 
 import torch_threadsafe
 from dflash_train import cli
+from dflash_train.drafter import export
 from dflash_train.output import card
 from tests.trainer.chat_models import THINKING, chat, make_target, make_tokenizer, write
-from tests.trainer.runs import ONE_AND_ONE, train
+from tests.trainer.runs import ONE_AND_ONE, TIMEOUT, on_call, on_target, train
 
 DATA = "*chats* `x` <b>.jsonl"
 QUICK = ["--device", "cpu", "--max-prompts", 1, "--max-new-tokens", 4, "--json"]
@@ -65,7 +70,128 @@ def test_resuming_follows_a_target_that_moved_and_refuses_one_that_changed(run, 
     status, _, errors = command(*resume, 6)
     assert (status, "its weights are not those" in errors) == (1, True)
     status, _, errors = command("eval", "--run", run, *QUICK)
-    assert (status, "are not those that this run trained against" in errors) == (0, True)
+    assert (status, "is not the target that this drafter was trained" in errors) == (0, True)
+
+
+@pytest.mark.parametrize("change", [{"hidden_act": "gelu"}, {"rope_parameters": {"rope_theta": 5.0}}])
+def test_resuming_refuses_a_target_with_another_config(trained, run, tmp_path, command, change):
+    target = shutil.copytree(trained / "target", tmp_path / "target")
+    write(target / "config.json", json.dumps(json.loads((target / "config.json").read_bytes()) | change))
+    status, _, errors = command("train", "--resume", "--output", run, "--max-steps", 5, "--target", target)
+    assert (status, f"its config has another {next(iter(change))}" in errors) == (1, True)
+
+
+def test_a_checkpoint_knows_its_target_and_settings_without_the_runs_file(trained, run, tmp_path, capsys):
+    (run / "run.json").unlink()
+    flags = ["--resume", "--data", trained / DATA, "--template-arg", "enable_thinking=false", *ONE_AND_ONE]
+    assert train(run, *flags, "--target", save(tmp_path / "other", change=1e-3)) == 1
+    assert "its weights are not those" in capsys.readouterr().err
+    assert train(run, *flags, "--target", trained / "target", "--seed", 1) == 1
+    assert "cannot resume with train.seed = 1" in capsys.readouterr().err
+    assert train(run, *flags, "--target", trained / "target") == 0
+
+
+@pytest.mark.parametrize("again", ["train --resume --max-steps 5 --output", "export --checkpoint 2 --run"])
+def test_new_weights_leave_the_owners_files_words_and_results(run, command, again):
+    folder = run / "drafter"
+    (folder / ".git").mkdir()
+    own = {write(folder / name, name): name for name in (".git/HEAD", "LICENSE")}
+    assert command("eval", "--run", run, *QUICK)[0] == 0
+    text = (folder / "README.md").read_text().replace("---\n", "---\n# Mine\nlicense: mit\n", 1)
+    text = text.replace("# DFlash drafter", "# My drafter").replace("- **Data:**", "- **Data:** private,")
+    write(folder / "README.md", text + "\nThanks to all.\n")
+    weights = (folder / "model.safetensors").read_bytes()
+
+    assert command(*again.split(), run)[0] == 0
+    assert (folder / "model.safetensors").read_bytes() != weights
+    assert {path: path.read_text() for path in own} == own
+    assert len(list(folder.iterdir())) == 5
+    text = (folder / "README.md").read_text()
+    for words in (
+        "# Mine",
+        "license: mit",
+        "# My drafter",
+        "private,",
+        "Thanks to all.",
+        "- Step 4, weights",
+    ):
+        assert words in text
+    assert "**Training:** 4 steps" not in text and "**Training:** " in text
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "training.png", "run.json", "drafter/config.json"])
+def test_another_programs_file_is_not_replaced(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    write(tmp_path / name, '{"step": 1}\n')
+    assert train(tmp_path) == train(tmp_path, "--resume") == 1
+    assert (tmp_path / name).read_text() == '{"step": 1}\n'
+
+
+def test_a_linked_drafter_gets_its_new_weights_behind_the_link(run, tmp_path, command):
+    behind = (run / "drafter").rename(tmp_path / "behind")
+    (run / "drafter").symlink_to(behind)
+    for steps in (5, 6):
+        assert command("train", "--resume", "--output", run, "--max-steps", steps)[0] == 0
+        assert (run / "drafter").is_symlink() and card.stored_facts(behind)["step"] == steps
+
+
+def test_export_fills_the_very_folder_that_it_is_given_as_a_mount_point_needs(run, tmp_path, command):
+    (output := tmp_path / "mounted").mkdir()
+    inode = output.stat().st_ino
+    assert command("export", "--run", run, "--output", output)[0] == 0
+    assert (output.stat().st_ino, card.stored_facts(output)["step"]) == (inode, 4)
+
+
+def test_two_exports_to_one_folder_take_turns(run, tmp_path, monkeypatch):
+    writing, second_came = threading.Event(), threading.Event()
+    acquire = filelock.FileLock.acquire
+
+    def announced(*arguments, **options):
+        if writing.is_set():
+            second_came.set()
+        return acquire(*arguments, **options)
+
+    def exported(step):
+        return cli.main(
+            ["export", "--run", str(run), "--checkpoint", step, "--output", str(tmp_path / "out")]
+        )
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", announced)
+    on_call(monkeypatch, export, "save_drafter", 1, lambda *_: (writing.set(), second_came.wait(TIMEOUT)))
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(exported, "2")
+        assert writing.wait(TIMEOUT)
+        assert exported("4") == first.result(TIMEOUT) == 0
+    ours, theirs = (
+        {p.name: p.read_bytes() for p in f.iterdir()} for f in (tmp_path / "out", run / "drafter")
+    )
+    assert ours == theirs
+
+
+def test_the_card_holds_no_local_path_and_can_name_its_base_model(trained, run, command):
+    path = run / "drafter/README.md"
+    assert (
+        command("eval", "--run", run, *QUICK, "--data", trained / DATA, "--target", trained / "target")[0]
+        == 0
+    )
+    assert str(trained.parent) not in path.read_text()
+    for flags in (["--base-model", "some/model"], []):
+        assert command("export", "--run", run, *flags)[0] == 0
+        assert ModelCard.load(path).data.base_model == "some/model"
+        assert "vllm serve some/model " in path.read_text()
+
+
+def test_a_fault_in_decoding_fails_and_is_marked_in_the_card(tmp_path, command):
+    # The frequencies change past 24 tokens, so a block and a single token disagree there.
+    rope = "rope_type='longrope', rope_theta=1e4, factor=2.0, original_max_position_embeddings=24"
+    rope += f", short_factor={[1.0] * 8}, long_factor={[8.0] * 8}"
+    flag, table = on_target("llama", intermediate_size=128, initializer_range=0.2)
+    assert train(tmp_path, flag, f"{table[:-1]}, rope_parameters={{{rope}}}}}", *ONE_AND_ONE, steps=1) == 0
+    status, result, errors = command(
+        "eval", "--run", tmp_path, *QUICK, "--max-prompts", 3, "--max-new-tokens", 32
+    )
+    assert (status, result["faults"] > 0, "decoding is at fault" in errors) == (1, True, True)
+    assert f"**FAULT in decoding on {result['faults']} prompt" in (tmp_path / "drafter/README.md").read_text()
 
 
 def test_any_checkpoint_can_be_exported(run, tmp_path, command):
@@ -99,10 +225,10 @@ def test_a_stale_drafter_is_scored_only_with_a_warning(run, command):
 def test_a_drafter_folder_is_scored_without_its_run(trained, tmp_path, command):
     folder = shutil.copytree(trained / "run/drafter", tmp_path / "published")
     flags = ["eval", "--drafter", folder, "--data", write(tmp_path / "prompts.txt", "Why?"), *QUICK]
-    assert command(*flags)[1]["matches_greedy"]
-    (folder / "README.md").write_text("Someone else's card")
     assert "give --target" in command(*flags)[2]
     flags += ["--target", trained / "target"]
+    assert command(*flags)[1]["matches_greedy"]
+    (folder / "README.md").write_text("Someone else's card")
     assert command(*flags)[1]["matches_greedy"]
     assert (folder / "README.md").read_text() == "Someone else's card"
     assert "did you mean enable_thinking?" in command(*flags, "--template-arg", "enable_think=false")[2]
@@ -123,7 +249,7 @@ def test_the_card_says_what_was_trained_measured_and_how_to_serve_it(trained, ru
     spans = [
         child.content for token in tokens for child in token.children or () if child.type == "code_inline"
     ]
-    assert {DATA, str(trained / "target"), '{"enable_thinking": false}'} <= set(spans)
+    assert {DATA, "target", '{"enable_thinking": false}'} <= set(spans)
     (commands,) = (token.content for token in tokens if token.type == "fence")
     vllm, sglang = map(shlex.split, commands.splitlines())
     for words in (vllm, sglang):
@@ -131,6 +257,7 @@ def test_the_card_says_what_was_trained_measured_and_how_to_serve_it(trained, ru
             "enable_thinking": False
         }
     assert (json.loads(vllm[-1])["num_speculative_tokens"], sglang[-1]) == (7, "8")
+    assert json.loads(vllm[-1])["draft_sample_method"] == "probabilistic"
     assert "--default-chat-template-kwargs" not in "".join(card.serving_commands("a/b", {}, 8))
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 import shutil
 
@@ -18,7 +19,7 @@ from dflash_train.drafter.config import DrafterConfig, default_taps
 from dflash_train.drafter.model import weight_shapes
 from dflash_train.errors import UserError
 from dflash_train.output.folder import RunFolder
-from tests.trainer.runs import DFLASH2, EAGER, NO_EXTRAS, ONE_AND_ONE, train
+from tests.trainer.runs import DFLASH2, EAGER, NO_EXTRAS, ONE_AND_ONE, losses, on_target, train
 from tests.trainer.test_drafter import REFERENCE
 
 
@@ -37,7 +38,20 @@ from tests.trainer.test_drafter import REFERENCE
         (["--target", ""], "target.model is empty"),
         (["--set", 'target.random={model_type="llama", hidden_size="x"}'], "hidden_size"),
         (["--set", 'target.random={model_type="gpt2", n_positions=64}'], "lower data.max_length"),
-        (["--set", "drafter.intermediate_size=1_000_000_000_000_000"], "ran out of memory"),
+        *[
+            (["--set", f"{name}=1_000_000_000"], f"{name} must be at most")
+            for name in ("drafter.block_size", "drafter.layers", "runtime.queue_depth", "train.batch_size")
+        ],
+        (["--set", "train.learning_rate=1e39"], "train.learning_rate must be at most 100"),
+        (
+            ["--set", "drafter.head_dim=4000000", "--set", "drafter.attention_heads=4000"],
+            "lower drafter.layers",
+        ),
+        (
+            ["--set", "runtime.row_tokens=4000000", "--set", "runtime.queue_depth=256"],
+            "lower data.max_length",
+        ),
+        (["--set", "data.files=" + "[" * 600], "nested more than 32 deep"),
         (["--set", "runtime.attention=flex"], "runtime.attention is flex"),
         (["--set", "drafter.layer_types=['full_attention']"], "drafter.layer_types has 1 entries"),
         (["--set", "drafter.target_layer_ids=[1, 5]"], "drafter.target_layer_ids must lie in 0..4"),
@@ -71,6 +85,22 @@ def test_a_wrong_setting_is_refused_by_name_before_the_target_loads(
     assert train(tmp_path, *flags) == 1
     assert complaint in capsys.readouterr().err
     assert not RunFolder(tmp_path).holds_results()
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("data.files = " + "[" * 600 + "]" * 600, "nested more than 32 deep"),
+        ("target.random" + ".a" * 40 + " = 1", "nested more than 32 deep"),
+        ("#" * 1_000_001, "more than 1,000,000 characters"),
+    ],
+    ids=["lists", "tables", "long"],
+)
+def test_an_absurd_config_file_is_an_error_of_one_line(tmp_path, capsys, text, complaint):
+    (tmp_path / "mine.toml").write_text(text)
+    assert cli.main(["train", "--config", str(tmp_path / "mine.toml")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert complaint in line
 
 
 def test_a_config_file_builds_on_a_preset_and_yields_to_flags(tmp_path):
@@ -192,6 +222,22 @@ def test_a_causality_that_we_or_some_server_would_not_follow_is_refused(table, n
         export.load_config(reference_with(tmp_path / "mixed", "sliding", table, name, value))
 
 
+@pytest.mark.parametrize(
+    ("table", "name", "value"),
+    [
+        (None, "is_neox_style", False),
+        (None, "logit_scale", 0.5),
+        (None, "no_rope_layers", [1, 0]),
+        ("dflash_config", "attention_value_scale", 2.0),
+        ("rope_parameters", "anything", 0),
+    ],
+)
+def test_a_field_that_fine_tuning_would_drop_is_refused(table, name, value, tmp_path, capsys):
+    folder = reference_with(tmp_path / "drafter", "full", table, name, value)
+    assert train(tmp_path / "run", "--init-from", folder) == 1
+    assert f"{name}, which the trainer does not implement" in capsys.readouterr().err
+
+
 def test_a_mask_embedding_of_its_own_is_refused(tmp_path):
     folder = shutil.copytree(REFERENCE / "full", tmp_path / "drafter")
     torch.save(torch.ones(32), folder / "mask_embedding.pt")
@@ -216,6 +262,23 @@ def test_the_output_scale_is_where_the_final_norm_starts(tmp_path):
     assert train(tmp_path, "--set", "drafter.initial_output_scale=0.25", *ONE_AND_ONE, steps=1) == 0
     norm = load_file(tmp_path / "drafter/model.safetensors")["norm.weight"]
     assert norm.tolist() == pytest.approx([0.25] * len(norm), abs=0.01)
+
+
+def test_the_first_loss_is_near_that_of_a_uniform_guess_even_for_a_head_with_long_rows(tmp_path):
+    flags = [*on_target("llama", intermediate_size=128, initializer_range=0.5), *ONE_AND_ONE]
+    assert train(tmp_path / "default", *flags, steps=1) == 0
+    assert train(tmp_path / "unscaled", *flags, "--set", "drafter.initial_output_scale=1", steps=1) == 0
+    assert (
+        abs(losses(tmp_path / "default")[0] - math.log(128))
+        < 1
+        < losses(tmp_path / "unscaled")[0] - math.log(128)
+    )
+
+
+@pytest.mark.parametrize(("family", "width", "expected"), [("olmoe", 16, 192), ("llama", 160, 160)])
+def test_the_drafters_mlp_is_as_wide_as_the_targets_but_not_as_narrow_as_an_expert(family, width, expected):
+    target = transformers.AutoConfig.for_model(family, hidden_size=64, intermediate_size=width)
+    assert DrafterConfig.for_target(config.ShapeConfig(), target, None).intermediate_size == expected
 
 
 @pytest.mark.parametrize("name", config.preset_names())

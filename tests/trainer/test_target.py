@@ -17,7 +17,7 @@ from dflash_train.errors import UserError
 from dflash_train.target.loading import decoder_layers, load_target, load_text_config
 from dflash_train.target.packing import Packer
 from dflash_train.target.tapping import TappedTarget, truncate
-from tests.trainer.runs import losses, tiny_config, train
+from tests.trainer.runs import losses, on_target, tiny_config, train
 
 SIZES = {
     "vocab_size": 128,
@@ -242,9 +242,24 @@ def test_a_target_with_only_an_image_and_text_class_trains_and_decodes(family, t
 
 
 @pytest.mark.parametrize(
-    ("family", "servers"), [("gpt2", ["vLLM", "SGLang"]), ("qwen2", ["SGLang"]), ("llama", [])]
+    ("family", "servers"),
+    [("gpt2", ["vLLM", "SGLang"]), ("glm4", ["vLLM", "SGLang"]), ("qwen2", ["SGLang"]), ("llama", [])],
 )
 def test_a_target_that_a_server_cannot_tap_gets_a_warning_before_it_loads(family, servers, tmp_path, capsys):
-    target = f'target.random={{model_type="{family}", {", ".join(f"{k}={v}" for k, v in GROUPED.items())}}}'
-    assert train(tmp_path, "--set", target, steps=1) == 0
+    assert train(tmp_path, *on_target(family, **GROUPED, pad_token_id=0), steps=1) == 0
     assert re.findall("vLLM|SGLang", capsys.readouterr().err.partition("Setting up the target")[0]) == servers
+
+
+@pytest.mark.parametrize("family", ["qwen4_text", "qwen4_moe_text", "deepseek_v4", "gemma3n_text"])
+def test_a_target_with_several_residual_streams_is_refused_by_name(family, tmp_path, capsys):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    assert train(tmp_path, "--set", f'target.random={{model_type="{family}"}}') == 1
+    assert re.search(f"error: {family} has .* several residual streams", capsys.readouterr().err)
+
+
+def test_several_streams_are_also_refused_where_the_config_does_not_show_them(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("dflash_train.training.preflight.check_tappable", lambda config: None)
+    small = {"vocab_size_per_layer_input": 128, "num_kv_shared_layers": 0, "laurel_rank": 8}
+    assert train(tmp_path, *on_target("gemma3n_text", **GROUPED, **small)) == 1
+    assert re.search("error: Gemma3nTextDecoderLayer gives .* residual streams", capsys.readouterr().err)

@@ -1,12 +1,14 @@
 """Whole runs, uncompiled: threads, processes, failures, checkpoints and resuming."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
 import signal
 import threading
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,9 +17,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dflash_train import cli
 from dflash_train.drafter.replica import Replica
-from dflash_train.output import checkpoint
+from dflash_train.output import checkpoint, metrics
 from dflash_train.output.folder import RunFolder
 from dflash_train.target.tapping import TappedTarget
+from dflash_train.training.signals import catching_signals
 from tests.trainer.runs import (
     EAGER,
     ONE_AND_ONE,
@@ -36,6 +39,7 @@ from tests.trainer.runs import (
 )
 
 STEPS = 12
+DIVERGING = ["--set", "train.learning_rate=1", "--set", "train.weight_decay=100"]
 
 
 @pytest.fixture(scope="module")
@@ -147,9 +151,63 @@ def test_a_run_that_is_never_finite_fails(tmp_path, monkeypatch, capsys):
 
 
 def test_a_run_that_diverges_at_the_end_fails(tmp_path, capsys):
-    assert train(tmp_path, "--set", "train.learning_rate=1e30", steps=4) == 1
+    assert train(tmp_path, *DIVERGING, steps=12) == 1
     assert "not finite" in capsys.readouterr().err
     assert not (tmp_path / "drafter").exists()
+
+
+@pytest.mark.parametrize("every", [1, 5])
+def test_the_last_good_checkpoint_outlives_a_divergence(tmp_path, monkeypatch, every):
+    monkeypatch.setattr("dflash_train.training.run.MOST_SKIPPED_IN_A_ROW", 6)
+    flags = ["--set", "train.learning_rate=1", "--set", "train.weight_decay=30", *ONE_AND_ONE]
+    assert train(tmp_path, *flags, "--checkpoint-every", every, "--keep-checkpoints", 1, steps=100) == 1
+    last_finite = max(record["step"] for record in records(tmp_path) if not record["skipped"])
+    good = (last_finite - 1) // every * every  # That step itself left the weights that gave no finite loss.
+    assert checkpoints(tmp_path)[0] == good > 0
+    for step in checkpoints(tmp_path):
+        assert cli.main(["export", "--run", str(tmp_path), "--checkpoint", str(step)]) == (step != good)
+
+
+def test_a_drafter_whose_held_out_loss_is_not_finite_is_not_exported(tmp_path, monkeypatch, capsys):
+    add_row = Replica.add_row
+
+    def poisoned_when_held_out(replica, row, features, train):
+        if not train:
+            poison(None, row, features)
+        add_row(replica, row, features, train=train)
+
+    monkeypatch.setattr(Replica, "add_row", poisoned_when_held_out)
+    assert train(tmp_path, *ONE_AND_ONE, steps=2) == 1
+    assert "the loss after step 2 is not finite" in capsys.readouterr().err
+    assert not (tmp_path / "drafter").exists()
+
+
+def test_checkpoints_are_also_saved_by_the_clock_and_a_slow_one_is_named(tmp_path, monkeypatch, capsys):
+    readings = itertools.count(step=60)
+    monkeypatch.setattr("dflash_train.training.run.time", SimpleNamespace(monotonic=lambda: next(readings)))
+    assert train(tmp_path, *ONE_AND_ONE, "--set", "output.checkpoint_minutes=1.5", steps=5) == 0
+    assert checkpoints(tmp_path) == [2, 4, 5]
+    assert "that checkpoint took 60 s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("under_torchrun", "seconds", "obeyed"), [(True, 9, 0), (False, 0.1, 0), (False, 9, 1)]
+)
+def test_a_stop_that_is_passed_on_does_not_count_as_a_second(under_torchrun, seconds, obeyed, monkeypatch):
+    readings, usual = itertools.count(step=seconds), []
+    monkeypatch.setattr(
+        "dflash_train.training.signals.time", SimpleNamespace(monotonic=lambda: next(readings))
+    )
+    if under_torchrun:
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    before = signal.signal(signal.SIGTERM, lambda *_: usual.append(1))
+    try:
+        with catching_signals() as caught:
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (caught, len(usual)) == ([signal.SIGTERM], obeyed)
 
 
 def test_a_closed_terminal_still_leaves_a_checkpoint(tmp_path):
@@ -177,7 +235,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(unbroken, 
     flags = ["--resume", "--checkpoint-every", 3]
     for moment in (
         lambda: log.exists() and log.stat().st_size,  # before any checkpoint
-        lambda: any(folder.glob(".step-*6.partial")) or 6 in checkpoints(tmp_path),  # while one is written
+        lambda: any(folder.glob(".step-*6.*.partial")) or 6 in checkpoints(tmp_path),  # while one is written
     ):
         with started("-m", "dflash_train", *tiny(tmp_path, *EAGER, *flags, steps=STEPS)) as process:
             wait_until(moment, process)
@@ -221,6 +279,26 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(unbroken, tmp_path, monkeypa
     assert os.listdir(tmp_path / "checkpoints") == ["step-00000002"]
     assert train(tmp_path, "--resume", steps=STEPS) == 0
     assert_same_run(tmp_path, unbroken, tolerance=0)
+
+
+@pytest.mark.parametrize("writes", [1, 4])
+def test_a_disk_that_is_full_for_tensorboard_gets_one_line(tmp_path, monkeypatch, capsys, writes):
+    on_call(monkeypatch, metrics.RecordWriter, "write", writes, raising(OSError(errno.ENOSPC, "No space")))
+    assert train(tmp_path, *ONE_AND_ONE, "--set", "output.tensorboard=true") == 1
+    errors = capsys.readouterr().err
+    assert errors.splitlines()[-1].startswith("error: cannot write to") and "Traceback" not in errors
+
+
+def test_an_output_that_is_not_utf_8_is_refused(tmp_path, capsys):
+    assert train(tmp_path / os.fsdecode(b"caf\xe9")) == 1
+    assert "is not valid UTF-8" in capsys.readouterr().err
+
+
+def test_foreign_lines_in_the_metrics_do_not_stop_a_resume(copy):
+    log = copy / "metrics.jsonl"
+    log.write_text('{"step": null}\n[]\n{"step": 1, "loss": "low"}\n' + log.read_text())
+    assert train(copy, "--resume", *ONE_AND_ONE, "--set", "output.plot=true", steps=STEPS + 1) == 0
+    assert records(copy)[-1]["step"] == STEPS + 1
 
 
 def damage_all(output, stack):

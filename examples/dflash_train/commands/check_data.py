@@ -3,15 +3,14 @@
 import argparse
 import dataclasses
 import json
-import sys
 from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from dflash_train.commands import options
-from dflash_train.config import DataConfig, TargetConfig
-from dflash_train.display import Display
-from dflash_train.errors import UserError, printable
+from dflash_train.config import DataConfig
+from dflash_train.display import Display, show_result
+from dflash_train.errors import UserError
 
 if TYPE_CHECKING:
     from dflash_train.data.dataset import Sample
@@ -23,7 +22,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "files", nargs="+", metavar="FILE", help="data files, folders of them, or Hub data sets"
     )
-    options.add_template_arguments(parser)
+    options.add_target_arguments(parser)
     parser.add_argument(
         "--max-length",
         type=options.at_least(2),
@@ -33,6 +32,7 @@ def add_parser(subparsers: Any) -> None:
     )
     options.add_column_arguments(parser)
     options.add_skip_argument(parser)
+    options.add_weights_argument(parser)
     parser.add_argument(
         "--show", type=options.at_least(1), default=1, metavar="N", help="show sample N (default: the first)"
     )
@@ -44,13 +44,13 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from dflash_train.data.cache import prepare
     from dflash_train.data.chat.template import check_arguments
-    from dflash_train.data.files.readers import find_files
+    from dflash_train.data.files.finding import find_files
     from dflash_train.data.records.shapes import Columns
     from dflash_train.data.rules import Rules
     from dflash_train.target.loading import load_text_config, load_tokenizer
 
     find_files(args.files)  # A mistyped name is refused before the target is fetched.
-    target = TargetConfig(model=args.target)
+    target = options.target_of(args)
     vocab_size = load_text_config(target).vocab_size
     tokenizer = load_tokenizer(target)
     check_arguments(tokenizer, dict(args.template_arg))
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
             skip_bad_records=args.skip_bad_records,
             template_args=dict(args.template_arg),
             progress=update,
-            rules=Rules(Columns(args.question_column, args.answer_column)),
+            rules=Rules(Columns(args.question_column, args.answer_column), rounds_weights=args.round_weights),
         )
     if args.show > len(dataset):
         raise UserError(f"--show {args.show}: the data has only {len(dataset):,} sample(s)")
@@ -72,7 +72,9 @@ def run(args: argparse.Namespace) -> int:
     stretches = _stretches(dataset[args.show - 1], tokenizer)
     if args.json:
         sample = [{"trained": trained, "text": text} for trained, text in stretches]
-        print(json.dumps({**dataclasses.asdict(report), "sample": sample}))
+        show_result(
+            json.dumps({**dataclasses.asdict(report), "remarks": report.all_remarks(), "sample": sample})
+        )
         return 0
 
     counts = {
@@ -93,8 +95,7 @@ def run(args: argparse.Namespace) -> int:
         lines += [
             f"  {label} | {line}" for line in text.replace("\n", "\\n\n").removesuffix("\n").split("\n")
         ]
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding))
+    show_result("\n".join(lines))
     return 0
 
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from dflash_train.commands import options
 from dflash_train.config import TrainConfig
-from dflash_train.display import Display, tell
+from dflash_train.display import Display, show_result, tell
 from dflash_train.errors import UserError
 
 if TYPE_CHECKING:
     from dflash_train.commands.subject import Subject
+    from dflash_train.corpus import Subset
     from dflash_train.data.chat.templating import ChatFormat
     from dflash_train.evaluate.evaluation import Evaluation, Prompt
 
@@ -27,8 +28,7 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("eval", help=summary, description=summary)
     options.add_run_arguments(parser, default="the exported drafter")
     parser.add_argument("--drafter", metavar="DIR", help="in place of a run, any drafter folder")
-    parser.add_argument("--target", metavar="ID_OR_DIR", help="default: the one that it was trained against")
-    options.add_template_arg(parser)
+    options.add_target_arguments(parser, default="the one that it was trained against")
     options.add_column_arguments(parser)
     parser.add_argument(
         "--data",
@@ -131,9 +131,11 @@ def run(args: argparse.Namespace) -> int:
 
     setup = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
     fields = dataclasses.asdict(result) | setup | {"stale": subject.stale}
-    print(json.dumps(fields) if args.json else _describe(result, **setup, stale=subject.stale))
+    show_result(json.dumps(fields) if args.json else _describe(result, **setup, stale=subject.stale))
     if not args.untrained:
         _add_to_card(args, subject, arguments, result, setup)
+    if result.faults:
+        raise UserError(f"decoding is at fault on {result.faults} prompt(s), so these figures do not hold")
     return 0
 
 
@@ -150,14 +152,21 @@ def _add_to_card(
         return
     source = card.data_names(map(os.path.abspath, args.data)) if args.data else "the held-out samples"
     mode = f" with {card.code(json.dumps(arguments))}" if arguments != subject.template_args else ""
-    mode += f" against {card.code(args.target)}" if args.target else ""
+    mode += f" against {card.data_names([str(subject.target.model)])}" if args.target else ""
+    mode += (
+        f" in the template {card.data_names([str(subject.target.chat_template)])}"
+        if args.chat_template
+        else ""
+    )
     way = f"Decoding at temperature {result.temperature:g}" if result.temperature else "Greedy decoding"
-    conditions = f"{way} of {result.prompts} prompts from {source}{mode}, "
+    conditions = f"{card.label(subject.facts)}. {way} of {result.prompts} prompts from {source}{mode}, "
     conditions += f"in {setup['dtype']} on {setup['device']}"
     figures = (
         f"acceptance length **{result.acceptance_length:.2f}** of {result.block_size} over {result.tokens:,} "
         f"tokens; {result.speedup:.2f} times the speed of plain decoding in `dflash-train eval`."
     )
+    if result.faults:
+        figures = f"**FAULT in decoding on {result.faults} prompt(s), so this does not hold:** {figures}"
     try:
         if card.add_result(subject.folder, conditions, figures):
             tell(f"Added the result to {subject.folder / card.NAME}.")
@@ -174,8 +183,7 @@ def _prompts(
     tokenizer: Any,
     count: int,
 ) -> "list[Prompt]":
-    from dflash_train.corpus import load_corpus
-    from dflash_train.data.files.readers import find_files, notes_on_folders
+    from dflash_train.data.files.finding import find_files, notes_on_folders
     from dflash_train.data.records.shapes import Columns
     from dflash_train.data.report import Report
     from dflash_train.data.rules import Rules
@@ -191,24 +199,11 @@ def _prompts(
             vocab_size=text_config.vocab_size,
             context=context_length(text_config),
             skip_bad_records=args.skip_bad_records,
-            rules=Rules(Columns(args.question_column, args.answer_column)),
+            rules=Rules(Columns(args.question_column, args.answer_column), rounds_weights=True),
             tokenizer=tokenizer,
         )
-    elif subject.run is None:
-        raise UserError("a drafter folder has no held-out samples; give prompts with --data FILE")
     else:
-        config = subject.run
-        if arguments != subject.template_args:
-            tell("In another mode the samples may split differently, so some may have been trained on.")
-            config = dataclasses.replace(
-                config, data=dataclasses.replace(config.data, template_args=arguments)
-            )
-        try:
-            held_out = load_corpus(config, tokenizer, text_config.vocab_size).held_out
-        except UserError as error:
-            raise UserError(
-                f"cannot find the run's held-out samples, so give --data FILE: {error}"
-            ) from error
+        held_out = _held_out(subject, arguments, tokenizer, text_config.vocab_size)
         samples = (held_out[index] for index in range(len(held_out)))
         found = (Prompt.of_sample(ids.tolist(), mask.tolist()) for ids, mask in samples)
     prompts = list(islice(found, count + 1))
@@ -220,6 +215,30 @@ def _prompts(
     if len(prompts) > count and args.max_prompts is None:
         tell(f"Using the first {count} prompts; --max-prompts takes more.")
     return prompts[:count]
+
+
+def _held_out(subject: "Subject", arguments: dict[str, Any], tokenizer: Any, vocab_size: int) -> "Subset":
+    """The samples that the run set aside, once the rest are seen to be those that it was trained on."""
+    from dflash_train.corpus import held_out_in_mode, matching_corpus
+
+    if subject.run is None or subject.run_folder is None:
+        raise UserError("a drafter folder has no held-out samples; give prompts with --data FILE")
+    try:
+        if subject.data_fingerprint is None:
+            raise UserError("without a checkpoint, nothing says what this drafter was trained on")
+        found = matching_corpus(
+            subject.run, tokenizer, vocab_size, subject.data_fingerprint, subject.run_folder.path
+        )
+        if found is None:
+            raise UserError(
+                "the data, the tokenizer or the template is no longer what this drafter was trained on"
+            )
+        run, corpus = found
+        if arguments == subject.template_args:
+            return corpus.unseen()
+        return held_out_in_mode(run, corpus, arguments, tokenizer, vocab_size)
+    except UserError as error:
+        raise UserError(f"cannot find the run's held-out samples, so give --data FILE: {error}") from error
 
 
 def _describe(result: "Evaluation", device: str, dtype: str, stale: bool = False) -> str:

@@ -2,14 +2,12 @@
 
 import argparse
 from contextlib import nullcontext
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from dflash_train.commands import options
 from dflash_train.display import tell
 from dflash_train.errors import UserError
-
-_DRAFTER_FILES = {"config.json", "model.safetensors", "README.md"}
 
 
 def add_parser(subparsers: Any) -> None:
@@ -17,8 +15,12 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("export", help=summary, description=summary)
     options.add_run_arguments(parser, default="the newest")
     parser.add_argument(
-        "--output", type=Path, metavar="DIR", help="where to write (default: the run's drafter/)"
+        "--output",
+        type=options.output_folder,
+        metavar="DIR",
+        help="where to write (default: the run's drafter/)",
     )
+    parser.add_argument("--base-model", metavar="ID", help="the target's Hub name, for the model card")
     options.add_template_arg(parser)
     parser.set_defaults(run=run)
 
@@ -33,34 +35,22 @@ def run(args: argparse.Namespace) -> int:
                 f"--template-arg {name}: the run was trained with {trained or 'no template arguments'}, "
                 "and the card must say so"
             )
+    if args.base_model:
+        config = replace(config, output=replace(config.output, base_model=args.base_model))
     destination = (args.output or folder.drafter).resolve()
-    in_run = destination == folder.drafter.resolve()
-    if not in_run:
-        _check_replaceable(destination)
 
     from safetensors import SafetensorError
 
     from dflash_train.output import checkpoint
-    from dflash_train.output.publishing import publish
+    from dflash_train.output.publishing import check_replaceable, publish
 
-    with folder.claimed() if in_run else nullcontext():
+    check_replaceable(destination, folder)
+    with folder.claimed() if destination == folder.drafter.resolve() else nullcontext():
         saved = checkpoint.choose(folder.checkpoints, choice or "latest", tell)
         try:
-            publish(destination, folder, config, saved.step, saved.drafter, saved.weights())
+            drafter = saved.step, saved.drafter, saved.weights()
+            publish(destination, folder, config, *drafter, data_fingerprint=saved.data_fingerprint, tell=tell)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot write to {destination} ({error})") from error
     tell(f"The drafter of step {saved.step} is in {destination}.")
     return 0
-
-
-def _check_replaceable(path: Path) -> None:
-    """The folder is replaced as a whole, so it may hold an earlier export and nothing else."""
-    from dflash_train.output import card
-
-    if path.exists() and not path.is_dir():
-        raise UserError(f"--output {path} is not a folder")
-    names = {file.name for file in path.glob("*")}
-    if names and not (names <= _DRAFTER_FILES and card.stored_facts(path)):
-        raise UserError(
-            f"--output {path} holds other files than an earlier export; name a new or empty folder"
-        )

@@ -2,13 +2,14 @@
 
 import argparse
 import json
-import math
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dflash_train.config import TargetConfig, merge, shallow
 from dflash_train.errors import UserError
 from dflash_train.output.folder import RunFolder
 
@@ -16,20 +17,55 @@ if TYPE_CHECKING:
     import torch
 
 
-def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
-    """An argparse type for a finite number with a lower bound."""
+def at_least(least: float, kind: Callable[[str], float] = int, most: float = 10**9) -> Callable[[str], float]:
+    """An argparse type for a number within bounds."""
 
     def number(text: str) -> float:
-        if not least <= (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        if not least <= (value := kind(text)) <= most:
+            bound = f"at most {most:,}" if value > most else f"at least {least}"
+            raise argparse.ArgumentTypeError(f"must be {bound}, not {text}")
         return value
 
     return number
 
 
-def add_template_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", required=True, metavar="ID_OR_DIR", help="a Hugging Face id or a folder")
+def add_target_arguments(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    """Without a `default` to speak of, the target must be given."""
+    described = "a Hugging Face id, or the folder of a model or a LoRA adapter"
+    described += f" (default: {default})" if default else ""
+    parser.add_argument("--target", required=not default, metavar="ID_OR_DIR", help=described)
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the code that comes with the target"
+    )
+    parser.add_argument(
+        "--chat-template", metavar="FILE", help="a Jinja template, in place of the target's own"
+    )
     add_template_arg(parser)
+
+
+def target_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """What the flags of `add_target_arguments` change in the table ``target``."""
+    given = {
+        "model": args.target,
+        "trust_remote_code": args.trust_remote_code or None,
+        "chat_template": args.chat_template,
+    }
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def target_of(args: argparse.Namespace, known: TargetConfig | None = None) -> TargetConfig:
+    base = {"target": asdict(known)} if known else {}
+    return TargetConfig(**merge(base, {"target": target_settings(args)}).get("target", {}))
+
+
+def add_weights_argument(parser: argparse.ArgumentParser, **details: Any) -> None:
+    parser.add_argument("--round-weights", action="store_true", help="count any weight but 0 as 1", **details)
+
+
+def output_folder(text: str) -> Path:
+    if text != text.encode(errors="replace").decode():
+        raise UserError(f"--output {text!a} is not valid UTF-8, so safetensors could not write there")
+    return Path(text)
 
 
 def add_template_arg(parser: argparse.ArgumentParser) -> None:
@@ -129,9 +165,11 @@ def _assignment(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as enable_thinking=false, not {text!r}")
     try:
         # Python's spelling counts too: as a string, "False" would be true.
-        return name, json.loads(value.lower() if value.lower() in ("true", "false") else value)
-    except ValueError:
+        return name, shallow(json.loads, value.lower() if value.lower() in ("true", "false") else value)
+    except json.JSONDecodeError:
         return name, value
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{name}: {error}") from None
 
 
 def _device(text: str) -> str:

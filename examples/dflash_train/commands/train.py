@@ -13,10 +13,6 @@ from dflash_train.config import RunConfig
 from dflash_train.errors import UserError
 from dflash_train.output.folder import RunFolder
 
-# What a resumed run must keep, beside its data and the drafter's shape, which the checkpoint itself holds.
-_KEPT_ON_RESUME = ("target", "drafter", "train")
-# The target may move: its weights are compared, and not its name.
-_MAY_CHANGE_ON_RESUME = {"target.model", "train.max_steps", "train.epochs", "drafter.init_from"}
 _RECIPES: tuple[int, ...] = get_args(config.Recipe)
 
 
@@ -37,9 +33,11 @@ def add_parser(subparsers: Any) -> None:
         "--recipe",
         type=int,
         choices=_RECIPES,
-        help="1: the DFlash paper's; 2: DFlash 2, D-PACE and Muon (default: the preset's or file's, else 2)",
+        help="1: the DFlash paper's; 2: DFlash 2, D-PACE and Muon (default: the file's or preset's, else 2)",
     )
-    parser.add_argument("--output", metavar="DIR", type=Path, help="the run's folder (default: runs/NAME)")
+    parser.add_argument(
+        "--output", metavar="DIR", type=options.output_folder, help="the run's folder (default: runs/NAME)"
+    )
     parser.add_argument(
         "--resume", action="store_true", help="continue the run in DIR from its last checkpoint"
     )
@@ -48,14 +46,15 @@ def add_parser(subparsers: Any) -> None:
         parser.add_argument(flag, dest=name, default=argparse.SUPPRESS, help=description, **details)
 
     devices = {"metavar": "LIST", "type": _comma_list}
-    setting("--target", "target.model", "a Hugging Face id or a folder", metavar="ID_OR_DIR")
+    options.add_target_arguments(parser, default="the preset's or file's")
+    setting("--base-model", "output.base_model", "the target's Hub name, for the model card", metavar="ID")
     setting(
         "--data", "data.files", "files, folders or Hub data sets", metavar="FILE", nargs="+", action="extend"
     )
     setting("--held-out", "data.held_out_files", "held-out data", metavar="FILE", nargs="+", action="extend")
     setting("--question-column", "data.question_column", "the question's column or key", metavar="KEY")
     setting("--answer-column", "data.answer_column", "the answer's column or key", metavar="KEY")
-    options.add_template_arg(parser)
+    options.add_weights_argument(parser, dest="data.round_weights", default=argparse.SUPPRESS)
     setting("--skip-bad-records", "data.skip_bad_records", "count bad records and go on", action="store_true")
     setting("--init-from", "drafter.init_from", "fine-tune this drafter folder", metavar="DIR")
     setting("--target-devices", "runtime.target_devices", "one entry a thread: cuda:0,cuda:1", **devices)
@@ -83,6 +82,7 @@ def resolve(args: argparse.Namespace) -> tuple[RunConfig, RunFolder]:
     folder = RunFolder(args.output or Path("runs", name))
     earlier = folder.read_config() if args.resume and folder.settings.exists() else None
     changes = [config.parse_assignment(assignment) for assignment in args.set]
+    changes.append({"target": options.target_settings(args)})
     for flag, value in vars(args).items():
         table, dot, key = flag.partition(".")
         if dot:
@@ -94,43 +94,26 @@ def resolve(args: argparse.Namespace) -> tuple[RunConfig, RunFolder]:
             settings = config.read_preset(args.preset, recipe, given)
         elif args.config:
             settings = config.read_settings(args.config, recipe, given)
-        elif earlier or (args.resume and "target.model" not in args):
+        elif earlier or (args.resume and args.target is None):
             settings = folder.read_config().to_settings()
         else:
-            settings = config.recipe_defaults(recipe or max(_RECIPES), given)
+            settings = config.recipe_defaults(recipe or config.NEWEST_RECIPE, given)
         return RunConfig.from_settings(reduce(config.merge, changes, settings))
 
     resolved = under(args.recipe)
     if earlier and not args.recipe:  # The same command goes on with the recipe that it meant at the time.
-        resolved = min(resolved, *map(under, _RECIPES), key=lambda run: len(_differences(earlier, run)))
+        resolved = min(
+            resolved, *map(under, _RECIPES), key=lambda run: len(run.changes_from(earlier.kept_on_resume()))
+        )
     data = resolved.data
     if args.template_arg:
         data = replace(data, template_args=(data.template_args or {}) | dict(args.template_arg))
     if earlier and folder.holds_results():
-        _refuse_changes(earlier, resolved)
+        if refusals := resolved.changes_from(earlier.kept_on_resume()):
+            raise UserError(f"{refusals[0]}. Give only --resume and --output to keep its settings")
         data = replace(data, rules=earlier.data.rules, date=data.date or earlier.data.date)
     resolved = replace(resolved, data=data)
     return resolved, folder
-
-
-def _differences(earlier: RunConfig, now: RunConfig) -> list[tuple[str, Any, Any]]:
-    """The name and both values of each setting that differs, and that a resumed run must keep."""
-    before, after = earlier.to_settings(), now.to_settings()
-    return [
-        (f"{table}.{key}", before[table][key], value)
-        for table in _KEPT_ON_RESUME
-        for key, value in after[table].items()
-        if value != before[table][key] and f"{table}.{key}" not in _MAY_CHANGE_ON_RESUME
-    ]
-
-
-def _refuse_changes(earlier: RunConfig, now: RunConfig) -> None:
-    if differences := _differences(earlier, now):
-        name, before, value = differences[0]
-        raise UserError(
-            f"cannot resume with {name} = {value!r}: the run was started with "
-            f"{before!r}. Give only --resume and --output to keep its settings"
-        )
 
 
 def run(args: argparse.Namespace) -> int:

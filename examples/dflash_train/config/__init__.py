@@ -5,12 +5,14 @@ Nothing here imports torch, so that a wrong key or value is refused at once.
 
 from dflash_train.config.checks import checked
 from dflash_train.config.schema import (
+    MOST_IN_A_BLOCK,
     CompileMode,
     Count,
     DataConfig,
     Day,
     Fraction,
     JsonTable,
+    Layers,
     LayerType,
     OutputConfig,
     RunConfig,
@@ -22,6 +24,7 @@ from dflash_train.config.schema import (
     TwoOrMore,
 )
 from dflash_train.config.sources import (
+    NEWEST_RECIPE,
     PRESET_FOLDER,
     Recipe,
     merge,
@@ -31,4 +34,5 @@ from dflash_train.config.sources import (
     read_preset,
     read_settings,
     recipe_defaults,
+    shallow,
 )

@@ -7,11 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from pydantic import (
-    ConfigDict,
-    TypeAdapter,
-    ValidationError,
-)
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from dflash_train.errors import UserError, nearest
 
@@ -28,7 +24,8 @@ _REQUIREMENTS = {
     "greater_than_equal": "at least {ge:g}",
     "greater_than": "above {gt:g}",
     "less_than": "below {lt:g}",
-    "less_than_equal": "at most {le:g}",
+    "less_than_equal": "at most {le:,.13g}",
+    "too_long": "a list of at most {max_length}",
     "value_error": "a date such as 2026-01-31",
 }
 

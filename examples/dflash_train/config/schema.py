@@ -8,13 +8,7 @@ import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-)
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from dflash_train.config.checks import STRICT, as_field, naming
@@ -23,14 +17,25 @@ from dflash_train.errors import UserError
 CompileMode = Literal["default", "reduce-overhead", "max-autotune-no-cudagraphs", "none"]
 LayerType = Literal["full_attention", "sliding_attention"]
 Settings = dict[str, dict[str, Any]]
-Count = Annotated[int, Field(ge=1)]
-TwoOrMore = Annotated[int, Field(ge=2)]
+# The upper limits lie far beyond any real run. They stop a slip of the keyboard before it fills the memory.
+MOST_IN_A_BLOCK = 1024
+Count = Annotated[int, Field(ge=1, le=1 << 22)]
+TwoOrMore = Annotated[int, Field(ge=2, le=1 << 22)]
+Layers = Annotated[int, Field(ge=1, le=256)]
+Positive = Annotated[float, Field(gt=0, le=1e30)]
+Devices = Annotated[tuple[str, ...], Field(max_length=256)]
 Day = Annotated[str, AfterValidator(lambda text: datetime.date.fromisoformat(text).isoformat())]
 #: TOML's dates become text, as which the run's folder would store them.
 JsonTable = Annotated[
     dict[str, Any], AfterValidator(lambda table: json.loads(json.dumps(table, default=str)))
 ]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+_MAY_CHANGE_ON_RESUME = {
+    "train.max_steps",
+    "train.epochs",
+    "drafter.init_from",
+    "drafter.initial_output_scale",
+}
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -40,7 +45,11 @@ class TargetConfig:
     #: A Hugging Face id or a folder.
     model: str | None = None
     #: In place of `model`: ``model_type`` and other config fields of a target with random weights.
-    random: dict[str, Any] | None = None
+    random: JsonTable | None = None
+    #: Run the code that comes with `model`.
+    trust_remote_code: bool = False
+    #: A Jinja file, in place of the tokenizer's own template.
+    chat_template: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -64,7 +73,9 @@ class DataConfig:
     #: What the chat template gets for today. `train` sets it to the day on which the run starts.
     date: Day | None = None
     #: The version of the rules by which records become samples. A run keeps the one that it began with.
-    rules: Literal[1, 2] = 2
+    rules: Literal[1, 2, 3] = 3
+    #: Count any weight but 0 as 1. Otherwise a record with such a weight is bad.
+    round_weights: bool = False
     skip_bad_records: bool = False
     cache_dir: str | None = None
 
@@ -79,20 +90,20 @@ class ShapeConfig:
     conv_group_size: Count = 16
     selector_rank: Count = 256
     selector_top_k: TwoOrMore = 16
-    layers: Count = 5
-    block_size: TwoOrMore = 16
+    layers: Layers = 5
+    block_size: Annotated[int, Field(ge=2, le=MOST_IN_A_BLOCK)] = 16
     intermediate_size: Count | None = None
     attention_heads: Count | None = None
     key_value_heads: Count | None = None
     head_dim: TwoOrMore | None = None
     #: One entry a layer; all full attention when left out.
     layer_types: tuple[LayerType, ...] = ()
-    sliding_window: Count = 2048
-    rope_theta: PositiveFloat | None = None
+    sliding_window: Annotated[int, Field(ge=1, le=1 << 30)] = 2048
+    rope_theta: Positive | None = None
     target_layer_ids: tuple[int, ...] = ()
     mask_token_id: NonNegativeInt | None = None
-    #: What the final norm's weights start as. Below 1, it tames the first logits of a head with long rows.
-    initial_output_scale: PositiveFloat = 1.0
+    #: What the final norm's weights start as. By default 1, or less for a head with long rows.
+    initial_output_scale: Annotated[float, Field(gt=0, le=100)] | None = None
     #: A drafter folder to fine-tune. Its own shape then replaces the settings from `layers` on.
     init_from: str | None = None
 
@@ -103,21 +114,21 @@ class TrainConfig:
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     #: Samples in one update, over all threads and processes.
-    batch_size: Count = 32
+    batch_size: Annotated[int, Field(ge=1, le=1 << 14)] = 32
     #: The most anchors drawn from one sample.
     anchors: Count = 512
-    epochs: PositiveFloat = 6.0
+    epochs: Annotated[float, Field(gt=0, le=1e6)] = 6.0
     #: The length of the run and of its schedule, in place of `epochs`.
-    max_steps: Count | None = None
-    learning_rate: PositiveFloat = 6e-4
+    max_steps: Annotated[int, Field(ge=1, le=1 << 40)] | None = None
+    learning_rate: Annotated[float, Field(gt=0, le=100)] = 6e-4
     warmup_fraction: Fraction = 0.04
     beta1: Fraction = 0.9
     beta2: Fraction = 0.999
-    epsilon: PositiveFloat = 1e-8
-    weight_decay: NonNegativeFloat = 0.0
-    clip_norm: PositiveFloat = 1.0
+    epsilon: Positive = 1e-8
+    weight_decay: Annotated[float, Field(ge=0, le=100)] = 0.0
+    clip_norm: Positive = 1.0
     #: Slot k weighs exp(-(k - 1) / gamma). The default follows the block size: 7 for 16, 4 for 8.
-    gamma: PositiveFloat | None = None
+    gamma: Positive | None = None
     #: "dpace" weighs a slot by what it adds to the expected acceptance length, and not by `gamma`.
     slot_weights: Literal["decay", "dpace"] = "decay"
     #: The least chance of acceptance that D-PACE assumes for a slot.
@@ -132,8 +143,8 @@ class TrainConfig:
 class RuntimeConfig:
     """Where and how the work is done. Beyond rounding, nothing here changes the losses."""
 
-    target_devices: tuple[str, ...] = ()
-    drafter_devices: tuple[str, ...] = ()
+    target_devices: Devices = ()
+    drafter_devices: Devices = ()
     #: "auto" is bfloat16 on a GPU and float32 on a CPU. Master weights and moments are always float32.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     #: Round the operands of the drafter's large matrix products to FP8.
@@ -160,7 +171,7 @@ class RuntimeConfig:
     #: Slots whose logits are held at one time.
     loss_chunk: TwoOrMore = 2048
     #: Rows that each drafter can have in the making, waiting or in use.
-    queue_depth: TwoOrMore = 5
+    queue_depth: Annotated[int, Field(ge=2, le=256)] = 5
     #: Seconds that a thread or process waits for another before the run fails.
     timeout: Annotated[float, Field(gt=0, lt=1e7)] = 3600.0
     threadsafe: bool = True
@@ -176,10 +187,14 @@ class OutputConfig:
     """What is written to the run's folder, and how often. An interval of 0 means only at the end."""
 
     checkpoint_every: NonNegativeInt = 1000
-    keep_checkpoints: Count = 3
+    #: Also save once this long has passed since the last checkpoint. 0 means never.
+    checkpoint_minutes: NonNegativeFloat = 30.0
+    keep_checkpoints: PositiveInt = 3
     eval_every: NonNegativeInt = 500
     tensorboard: bool = True
     plot: bool = True
+    #: The target's name on the Hub, for the model card, if `target.model` is a folder.
+    base_model: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -223,6 +238,25 @@ class RunConfig:
     @property
     def row_anchors(self) -> int:
         return max(self.runtime.row_anchors or 0, self.train.anchors)
+
+    def kept_on_resume(self) -> dict[str, Any]:
+        """The settings, as JSON has them, that a resumed run must keep. Its target and data go by content."""
+        settings = json.loads(json.dumps(self.to_settings()))
+        named = {
+            f"{table}.{key}": value
+            for table in ("drafter", "train")
+            for key, value in settings[table].items()
+        }
+        kept = {name: value for name, value in named.items() if name not in _MAY_CHANGE_ON_RESUME}
+        return {"target.random": settings["target"]["random"], **kept}
+
+    def changes_from(self, kept: Mapping[str, Any]) -> list[str]:
+        """A complaint for each setting that differs from what an earlier run `kept_on_resume`."""
+        return [
+            f"cannot resume with {name} = {value!r}: the run was started with {kept[name]!r}"
+            for name, value in self.kept_on_resume().items()
+            if kept.get(name, value) != value
+        ]
 
     def to_settings(self) -> Settings:
         return dataclasses.asdict(self)

@@ -3,8 +3,10 @@
 import os
 import tomllib
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial, reduce
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +20,7 @@ PRESET_FOLDER = Path(__file__).parents[1] / "presets"
 #: A set of defaults that never changes, so that stored settings keep their meaning. 1 is the DFlash paper's.
 Recipe = Literal[1, 2]
 NEWEST_RECIPE = 2
+_LONGEST_FILE, _DEEPEST = 1_000_000, 32
 
 _RECIPE_2 = {"drafter": {"architecture": "dflash2"}, "train": {"slot_weights": "dpace", "optimiser": "muon"}}
 # A recipe leaves the key on the left alone if the one on the right is given, which it would override.
@@ -41,9 +44,28 @@ def _preset_file(name: str) -> Path:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LONGEST_FILE + 1)
+        if len(text) > _LONGEST_FILE:
+            raise ValueError(f"it has more than {_LONGEST_FILE:,} characters")
+        return dict(shallow(tomllib.loads, text))
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read the config {path}: {error}") from error
+
+
+def shallow(parse: Callable[[str], Any], text: str) -> Any:
+    """What `parse` makes of a setting's `text`. Raises ValueError if that is nested absurdly."""
+    with suppress(RecursionError):
+        level = [value := parse(text)]
+        for _ in range(_DEEPEST):
+            inner = (
+                item.values() if isinstance(item, dict) else item
+                for item in level
+                if isinstance(item, dict | list)
+            )
+            if not (level := list(chain.from_iterable(inner))):
+                return value
+    raise ValueError(f"it is nested more than {_DEEPEST} deep")
 
 
 def read_settings(path: Path, recipe: int | None = None, given: Collection[str] = ()) -> Settings:
@@ -53,15 +75,12 @@ def read_settings(path: Path, recipe: int | None = None, given: Collection[str] 
     `given` names the settings, as ``table.key``, that will be laid over it.
     """
     settings = _read(path)
-    preset, own_recipe = (
-        settings.pop("preset", None),
-        checked("recipe", settings.pop("recipe", None), Recipe | None),
-    )
+    preset = settings.pop("preset", None)
+    own_recipe = checked("recipe", settings.pop("recipe", None), Recipe | None)
     only_under_2 = checked("recipe-2", settings.pop("recipe-2", {}), dict[str, Any])
     lay = partial(merge, relative_to=path.parent)
-    recipe = (
-        recipe or own_recipe or (NEWEST_RECIPE if preset is None else _read(_preset_file(preset))["recipe"])
-    )
+    inherited: int = NEWEST_RECIPE if preset is None else _read(_preset_file(preset))["recipe"]
+    recipe = recipe or own_recipe or inherited
     given = {*given, *names_in(lay({}, settings))}
     base = recipe_defaults(recipe, given) if preset is None else read_preset(preset, recipe, given)
     return reduce(lay, [settings, only_under_2 if recipe == 2 else {}], base)
@@ -87,9 +106,11 @@ def parse_assignment(text: str) -> Settings:
     if not (equals and dot):
         raise UserError(f"--set takes TABLE.KEY=VALUE, such as train.batch_size=8, not {text!r}")
     try:
-        return {section: {key: tomllib.loads(f"value = {value}")["value"]}}
+        return {section: {key: shallow(tomllib.loads, f"value = {value}")["value"]}}
     except tomllib.TOMLDecodeError:
         return {section: {key: value}}
+    except ValueError as error:
+        raise UserError(f"--set {name}: {error}") from None
 
 
 def merge(base: Settings, changes: Mapping[str, Any], *, relative_to: Path = Path()) -> Settings:
@@ -117,7 +138,7 @@ _REPLACES = {
     "train.epochs": "max_steps",
     "drafter.layers": "layer_types",
 }
-_PATHS = {"data.files", "data.held_out_files", "data.cache_dir", "drafter.init_from"}
+_PATHS = {"data.files", "data.held_out_files", "data.cache_dir", "drafter.init_from", "target.chat_template"}
 
 
 def _absolute(name: str, value: Any, folder: Path) -> Any:

@@ -3,11 +3,12 @@
 An entry is a folder named by a digest of everything that decides its contents:
 
     tokens.bin   every sample's tokens end to end, as `dataset.pack` gives them
-    index.bin    for each sample its length, anchor candidates, CRC-32 and, from format 2, the number of its
-                 conversation (little-endian uint32)
-    meta.json    the format's version, the report, the fingerprint and the index's CRC-32
+    index.bin    for each sample its length, anchor candidates, CRC-32 (little-endian uint32), and then
+                 `Rules.index_tail`
+    meta.json    the version of the rules, the report, the fingerprint and the index's CRC-32
 
-It is built under another name and renamed, so an entry that exists is whole.
+It is built under another name and renamed, so an entry that exists is whole. Its tokens give the text back,
+so only its owner may read it.
 """
 
 import dataclasses
@@ -29,15 +30,13 @@ import numpy as np
 from dflash_train.data.chat.template import reads_date, today
 from dflash_train.data.chat.templating import tokenizer_digest
 from dflash_train.data.dataset import PACKED, Ints, TokenDataset, count_candidates, pack
-from dflash_train.data.files.readers import Files, find_files, notes_on_folders
+from dflash_train.data.files.finding import Files, notes_on_folders
 from dflash_train.data.records.parsing import Tokens
 from dflash_train.data.report import Report
 from dflash_train.data.rules import DEFAULT_RULES, Rules
 from dflash_train.data.tokenizing import tokenize_files
 from dflash_train.errors import UserError
 
-# An entry's format is the version of the rules that it was made under.
-_INDEX_COLUMNS = {1: 3, 2: 4}
 _LOCK_TIMEOUT_HOURS = 12
 _PROGRESS_EVERY = 1000
 
@@ -79,14 +78,18 @@ def prepare(
         UserError: A file or record is bad, no sample is usable, or the cache cannot be written.
     """
     names = [files] if isinstance(files, str | os.PathLike) else list(files)
-    paths = find_files(names)
+    paths = rules.find(names)
     settings: dict[str, Any] = {
         "max_length": max_length,
         "vocab_size": vocab_size,
         "skip_bad_records": skip_bad_records,
         "template_args": dict(template_args or {}),
     }
-    identity = [rules.version, [_stamp(path) for path in paths], tokenizer_digest(tokenizer), settings]
+    try:
+        sources = rules.source_identity(paths, tokenizer)
+    except OSError as error:
+        raise UserError(f"{error.filename}: cannot be read ({error.strerror})") from error
+    identity = [rules.version, sources, tokenizer_digest(tokenizer), settings]
     if reads_date(tokenizer) and (rules.date or rules.version > 1):  # Format 1 did not record its date.
         rules = dataclasses.replace(rules, date=rules.date or today())
         identity.append(rules.date)
@@ -98,18 +101,20 @@ def prepare(
     def build(folder: Path) -> None:
         report = Report()
         samples = tokenize_files(paths, tokenizer, report, rules=rules, **settings)
-        _write(folder, samples, report, vocab_size, progress, rules.version)
+        _write(folder, samples, report, vocab_size, progress, rules, paths)
+        if rules.source_identity(paths, tokenizer) != sources:
+            raise UserError("the data changed while it was read; run the command again once it is written")
 
-    dataset = _open_or_build(root, key, build, progress)
+    dataset = _open_or_build(root, key, paths, build, progress)
     dataset.report.remarks += notes_on_folders(names)
     return dataset
 
 
 def _open_or_build(
-    root: Path, key: str, build: Callable[[Path], None], progress: Callable[[str], object]
+    root: Path, key: str, paths: list[Path], build: Callable[[Path], None], progress: Callable[[str], object]
 ) -> TokenDataset:
     entry, partial = root / key, root / f"{key}.partial"
-    if (dataset := _open(entry)) is not None:
+    if (dataset := _open(entry, paths)) is not None:
         return dataset
 
     try:
@@ -117,7 +122,7 @@ def _open_or_build(
         lock = filelock.FileLock(root / f"{key}.lock", timeout=_LOCK_TIMEOUT_HOURS * 3600)
         progress("Waiting for the data cache")
         with lock:
-            if (dataset := _open(entry)) is not None:
+            if (dataset := _open(entry, paths)) is not None:
                 return dataset
             for leftover in (partial, entry):  # From a killed process, or damaged since.
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -126,7 +131,7 @@ def _open_or_build(
                 partial.rename(entry)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            return _load(entry)
+            return _load(entry, paths)
     except filelock.Timeout:
         raise UserError(
             f"another process has been preparing {entry} for {_LOCK_TIMEOUT_HOURS} hours"
@@ -138,38 +143,30 @@ def _open_or_build(
         ) from error
 
 
-def _stamp(path: Path) -> list[Any]:
-    """Stands for a file's contents, which may be too large to hash at every start.
-
-    The change time catches tools that put the modification time back.
-    """
-    status = path.stat()
-    return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
 def _write(
     folder: Path,
-    samples: Iterable[Tokens],
+    samples: Iterable[tuple[Tokens, bytes]],
     report: Report,
     vocab_size: int,
     progress: Callable[[str], object],
-    version: int,
+    rules: Rules,
+    paths: list[Path],
 ) -> None:
-    folder.mkdir()
+    folder.mkdir(mode=0o700)
+    for name in ("tokens.bin", "index.bin", "meta.json"):
+        (folder / name).touch(mode=0o600)
     digest = hashlib.sha256()
     progress("Tokenising")
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
-        for ids, mask in samples:
+        for (ids, mask), digests in samples:
             if (largest := ids.max()) >= vocab_size:
                 raise UserError(
                     f"the tokenizer gives id {largest}, but the target has only {vocab_size} embeddings"
                 )
             packed = pack(ids, mask).tobytes()
-            row = struct.pack(
-                "<IIII", len(ids), count_candidates(mask), zlib.crc32(packed), report.conversations
-            )
+            row = struct.pack("<III", len(ids), count_candidates(mask), zlib.crc32(packed))
             tokens.write(packed)
-            index.write(row[: 4 * _INDEX_COLUMNS[version]])
+            index.write(row + rules.index_tail(digests, report.conversations))
             digest.update(struct.pack("<I", len(ids)) + packed)
             if report.samples % _PROGRESS_EVERY == 0:
                 progress(f"Tokenising: {report.samples:,} samples")
@@ -178,7 +175,8 @@ def _write(
     if not report.samples:
         raise UserError("\n".join(["the data has no usable sample.", *report.notes()]))
     meta = {
-        "version": version,
+        "version": rules.version,
+        "paths": list(map(str, paths)),
         "fingerprint": digest.hexdigest(),
         "index_crc32": zlib.crc32((folder / "index.bin").read_bytes()),
         "report": dataclasses.asdict(report),
@@ -193,23 +191,28 @@ def _sync(file: IO[Any]) -> None:
     os.fsync(file.fileno())
 
 
-def _open(entry: Path) -> TokenDataset | None:
+def _open(entry: Path, paths: list[Path]) -> TokenDataset | None:
     """The entry's samples, or None if it is missing or damaged."""
     try:
-        return _load(entry)
+        return _load(entry, paths)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def _load(entry: Path) -> TokenDataset:
+def _load(entry: Path, paths: list[Path]) -> TokenDataset:
     meta = json.loads((entry / "meta.json").read_bytes())
     report = Report(**meta["report"])
+    names = dict(zip(meta.get("paths", ()), map(str, paths), strict=False))  # The files may have moved since.
+    for examples in (report.bad_examples, report.unusable_examples):
+        for place, example in enumerate(examples):
+            if old := next((old for old in names if example.startswith(f"{old}:")), None):
+                examples[place] = names[old] + example.removeprefix(old)
     index = (entry / "index.bin").read_bytes()
     found = (zlib.crc32(index), (entry / "tokens.bin").stat().st_size)
     if found != (meta["index_crc32"], report.tokens * PACKED.itemsize):
         raise ValueError(f"{entry} does not match its meta.json")
-    rows = np.frombuffer(index, dtype="<u4").reshape(report.samples, _INDEX_COLUMNS[meta["version"]])
-    lengths, candidates, checksums, *conversations = rows.T
+    rows = np.frombuffer(index, dtype="<u4").reshape(report.samples, -1)
+    (lengths, candidates, checksums), tail = rows[:, :3].T, rows[:, 3:]
     read = _TokenFile(entry, lengths, checksums)
     return TokenDataset(
         read,
@@ -217,7 +220,9 @@ def _load(entry: Path) -> TokenDataset:
         candidates=candidates,
         report=report,
         fingerprint=meta["fingerprint"],
-        conversations=next(iter(conversations), None),
+        checksums=checksums,
+        digests=tail.copy().view("<u8") if tail.shape[1] == 4 else None,
+        numbers=tail[:, 0] if tail.shape[1] == 1 else None,
     )
 
 

@@ -33,7 +33,9 @@ class TokenDataset:
     Attributes:
         lengths: Tokens in each sample.
         candidates: Anchor candidates in each sample.
-        conversations: For each sample, a number that it shares with the others of its record. They rise.
+        contents: For each sample, a digest of its tokens.
+        openings, records: For each sample, a digest of what its record first asks, and of all that it holds.
+        numbers: For each sample, its record's number.
         report: What became of the records.
         fingerprint: A digest of the samples and their order, whichever files or format they came from.
     """
@@ -46,12 +48,16 @@ class TokenDataset:
         candidates: Ints,
         report: Report,
         fingerprint: str,
-        conversations: Ints | None = None,
+        checksums: Ints,
+        digests: Ints | None = None,
+        numbers: Ints | None = None,
     ) -> None:
-        """`read(index)` returns that sample, packed."""
+        """`read(index)` returns that sample, packed. `digests` [samples, 2] are `openings` and `records`."""
         self.lengths = lengths.astype(np.int64)
         self.candidates = candidates.astype(np.int64)
-        self.conversations = np.arange(len(lengths)) if conversations is None else conversations
+        self.contents: Ints = checksums.astype(np.uint64) << np.uint64(32) | lengths.astype(np.uint64)
+        self.openings, self.records = (self.contents, self.contents) if digests is None else digests.T
+        self.numbers = np.arange(len(lengths)) if numbers is None else numbers
         self.report = report
         self.fingerprint = fingerprint
         self._read = read

@@ -1,8 +1,10 @@
 """What became of the records of some files."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 MAX_EXAMPLES = 10
+_MOST_UNREAD = 30
 
 
 @dataclass
@@ -23,6 +25,19 @@ class Report:
     conversations: int = 0
     #: Whole sentences about anything else that was left out or changed.
     remarks: list[str] = field(default_factory=list)
+    #: Columns, and keys of messages, that are neither used nor known to be harmless.
+    unread: list[str] = field(default_factory=list)
+
+    def add_unread(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.unread and len(self.unread) < _MOST_UNREAD:
+                self.unread.append(name)
+
+    def all_remarks(self) -> list[str]:
+        if not self.unread:
+            return list(self.remarks)
+        names = ", ".join(self.unread) + " and maybe more" * (len(self.unread) == _MOST_UNREAD)
+        return [*self.remarks, f"Not read, and so no part of any prompt or answer: {names}."]
 
     def add_bad(self, description: str) -> None:
         self.bad_records += 1
@@ -36,7 +51,7 @@ class Report:
 
     def notes(self) -> list[str]:
         """Lines that tell a user what was left out or cut. Empty when nothing was."""
-        lines = list(self.remarks)
+        lines = self.all_remarks()
         if self.truncated:
             lines.append(f"Truncated {self.truncated:,} sample(s) to the maximum length.")
         for count, what, examples in (

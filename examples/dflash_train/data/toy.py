@@ -1,6 +1,7 @@
 """Built-in data for targets with random weights: no files, no tokenizer, and quick to learn."""
 
 import hashlib
+import zlib
 
 import numpy as np
 
@@ -41,6 +42,7 @@ def synthetic(
     return TokenDataset(
         rows.__getitem__,
         lengths=lengths,
+        checksums=np.array([zlib.crc32(row.tobytes()) for row in rows]),
         candidates=np.array([count_candidates(mask) for mask in masks]),
         report=Report(records=count, samples=count, tokens=len(tokens), trained_tokens=trained),
         fingerprint=hashlib.sha256(tokens.tobytes() + lengths.tobytes()).hexdigest(),

@@ -1,5 +1,6 @@
 """Running out of memory, told as an error that names the settings to lower."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,3 +26,16 @@ def explaining_out_of_memory(what: str, remedies: str) -> Iterator[None]:
             cause = str(error).partition("\n")[0]
             raise UserError(f"{what} ran out of memory. To need less, {remedies}. ({cause})") from error
         raise
+
+
+def require_memory(device: torch.device, needs: dict[str, int]) -> None:
+    """Refuse what `device` could never hold. `needs` has bytes, by the settings that they follow from."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    else:
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if (needed := sum(needs.values())) > total:
+        raise UserError(
+            f"the drafters need at least {needed / 2**30:,.0f} GiB on {device}, which has "
+            f"{total / 2**30:,.0f}; lower {max(needs, key=needs.__getitem__)}"
+        )

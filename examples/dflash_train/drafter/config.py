@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from dflash_train.config import Count, LayerType, ShapeConfig, checked
+from dflash_train.config import MOST_IN_A_BLOCK, Count, Layers, LayerType, ShapeConfig, checked
 from dflash_train.errors import UserError
 
 _SIZES = (
@@ -18,6 +18,14 @@ _SIZES = (
     "num_target_layers",
 )
 _DFLASH2_CLASS = "DFlash2DraftModel"
+_TABLES = ("dflash_config", "rope_scaling", "rope_parameters")
+# What transformers writes into every config, and what is written again from the other fields.
+_INCIDENTAL = {
+    "_name_or_path", "architectures", "attention_dropout", "auto_map", "chunk_size_feed_forward", "dtype",
+    "id2label", "initializer_range", "is_encoder_decoder", "label2id", "max_window_layers", "model_type",
+    "num_hidden_layers", "output_attentions", "output_hidden_states", "problem_type", "return_dict",
+    "tie_word_embeddings", "torch_dtype", "transformers_version", "use_cache", "use_sliding_window",
+}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +79,10 @@ class DrafterConfig:
         for name in _SIZES:
             if getattr(self, name) < 1:
                 raise UserError(f"the drafter's {name} must be at least 1, not {getattr(self, name)}")
-        if self.block_size < 2:
-            raise UserError(f"the drafter's block_size must be at least 2, not {self.block_size}")
+        if not 2 <= self.block_size <= MOST_IN_A_BLOCK:
+            raise UserError(
+                f"the drafter's block_size must lie in 2..{MOST_IN_A_BLOCK}, not {self.block_size}"
+            )
         if self.num_attention_heads % self.num_key_value_heads:
             raise UserError(
                 f"drafter.attention_heads ({self.num_attention_heads}) must be a multiple of "
@@ -180,12 +190,14 @@ class DrafterConfig:
             raise UserError("it has no dflash_config, so it is not a DFlash drafter")
         rope = {**(published.get("rope_parameters") or {}), **(published.get("rope_scaling") or {})}
         found = {**published, **rope, **published["dflash_config"]}
-        layers = checked("num_hidden_layers", found.get("num_hidden_layers"), int)
+        layers = checked("num_hidden_layers", found.get("num_hidden_layers"), Layers)
         found["layer_types"] = found.get("layer_types") or ["full_attention"] * layers
         if "sliding_attention" not in found["layer_types"]:
             found["sliding_window"] = None
         found["two_way"] = published.get("is_causal") is False and "sliding_attention" in found["layer_types"]
-        _refuse_variants(published, found["layer_types"], found.get("sliding_window"), found["two_way"])
+        _refuse_variants(
+            published, _supported(found["layer_types"], found.get("sliding_window"), found["two_way"])
+        )
         if "target_layer_ids" not in found:
             depth = checked("num_target_layers", found.get("num_target_layers"), int)
             found["target_layer_ids"] = _spread_taps(layers, depth)
@@ -213,9 +225,7 @@ class DrafterConfig:
         mask_token_id = shape.mask_token_id
         return cls(
             hidden_size=hidden,
-            intermediate_size=shape.intermediate_size
-            or getattr(target, "intermediate_size", None)
-            or 3 * hidden,
+            intermediate_size=shape.intermediate_size or _mlp_width(target),
             num_attention_heads=heads,
             num_key_value_heads=shape.key_value_heads
             or heads // next(n for n in (4, 3, 2, 1) if heads % n == 0),
@@ -238,13 +248,36 @@ class DrafterConfig:
         )
 
 
-def _refuse_variants(
-    published: Mapping[str, Any], layer_types: Any, window: int | None, two_way: bool
-) -> None:
-    """Refuse each field by which the servers would run another model than `Drafter` is."""
+def _mlp_width(target: Any) -> int:
+    """The target's own, unless that is narrow, as one expert of a mixture is."""
+    width = getattr(target, "intermediate_size", None)
+    return (
+        width if isinstance(width, int) and width >= 2 * target.hidden_size else 3 * int(target.hidden_size)
+    )
+
+
+def unread_fields(published: Mapping[str, Any]) -> list[str]:
+    """The fields of a ``config.json`` that `DrafterConfig` neither keeps nor knows to mean nothing."""
+    known = {
+        *typing.get_type_hints(DrafterConfig),
+        *typing.get_type_hints(DFlash2),
+        *_supported([], None, False),
+    }
+    known = (known | _INCIDENTAL | {*_TABLES}) - {"two_way", "dflash2"}
+    tables = {"": published, **{f"{name}.": dict(published.get(name) or {}) for name in _TABLES}}
+    return [
+        prefix + name
+        for prefix, table in tables.items()
+        for name, value in table.items()
+        if name not in known and value is not None
+    ]
+
+
+def _supported(layer_types: Any, window: int | None, two_way: bool) -> dict[str, list[Any]]:
+    """The fields by which the servers can run another model than `Drafter` is, and the values that do not."""
     # Only a sliding layer can be causal here, so no one value describes such a layer beside a full one.
     causal = {layer_type == "sliding_attention" and not two_way for layer_type in layer_types}
-    supported: dict[str, list[Any]] = {
+    return {
         "hidden_act": ["silu"],
         "attention_bias": [False],
         "is_causal": list(causal) if len(causal) == 1 else [],
@@ -259,9 +292,10 @@ def _refuse_variants(
         "rope_type": ["default"],
         "type": ["default"],  # the older name of rope_type
     }
-    tables = {
-        f"{name}.": published.get(name) for name in ("dflash_config", "rope_scaling", "rope_parameters")
-    }
+
+
+def _refuse_variants(published: Mapping[str, Any], supported: dict[str, list[Any]]) -> None:
+    tables = {f"{name}.": published.get(name) for name in _TABLES}
     for prefix, table in {"": published, **tables}.items():
         for name, values in supported.items():
             if isinstance(table, Mapping) and table.get(name) not in (None, *values):

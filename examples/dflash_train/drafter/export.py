@@ -1,7 +1,7 @@
 """The published drafter folder: ``config.json`` and ``model.safetensors``."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -9,32 +9,24 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.config import DrafterConfig, unread_fields
 from dflash_train.drafter.model import Drafter, from_published, to_published
 from dflash_train.errors import UserError
-from dflash_train.files import atomic_folder, write_json
+from dflash_train.files import write_json
 
 
 def save_drafter(
-    folder: Path,
-    config: DrafterConfig,
-    weights: Mapping[str, Tensor],
-    dtype: torch.dtype = torch.bfloat16,
-    extras: Mapping[str, str] | None = None,
+    folder: Path, config: DrafterConfig, weights: Mapping[str, Tensor], dtype: torch.dtype = torch.bfloat16
 ) -> None:
-    """Write `weights` (named as `Drafter.named_parameters` names them), replacing `folder` as a whole.
-
-    `extras` are the texts of other files for it, by name.
-    """
+    """Write `weights`, which are named as `Drafter.named_parameters` names them."""
     tensors = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in to_published(weights).items()}
-    with atomic_folder(folder) as staging:
-        write_json(staging / "config.json", config.to_published(str(dtype).removeprefix("torch.")))
-        save_file(tensors, staging / "model.safetensors", metadata={"format": "pt"})
-        for name, text in (extras or {}).items():
-            (staging / name).write_text(text, "utf-8", "backslashreplace")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "config.json", config.to_published(str(dtype).removeprefix("torch.")))
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def load_config(folder: Path) -> DrafterConfig:
+def load_config(folder: Path, on_unread: Callable[[str], None] = lambda names: None) -> DrafterConfig:
+    """`on_unread` gets the names of any fields that are lost here, and that a server might act on."""
     if (extra := folder / "mask_embedding.pt").exists():
         raise UserError(
             f"{extra} is not supported: vLLM would embed the mask with it, and dflash-train with the target"
@@ -44,9 +36,12 @@ def load_config(folder: Path) -> DrafterConfig:
         published = json.loads(path.read_bytes())
         if not isinstance(published, dict):
             raise UserError("it does not hold a JSON object")
-        return DrafterConfig.from_published(published)
-    except (OSError, ValueError, UserError) as error:
+        config, unread = DrafterConfig.from_published(published), unread_fields(published)
+    except (OSError, ValueError, TypeError, RecursionError, UserError) as error:
         raise UserError(f"cannot read the drafter's config {path}: {error}") from error
+    if unread:
+        on_unread(", ".join(unread))
+    return config
 
 
 def load_weights(folder: Path, config: DrafterConfig) -> dict[str, Tensor]:

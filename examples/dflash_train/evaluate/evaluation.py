@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dflash_train.data.chat.templating import ChatFormat
+from dflash_train.data.chat.templating import ChatFormat, is_trained
 from dflash_train.data.records.parsing import Conversation, Text, convert_records
 from dflash_train.data.report import Report
 from dflash_train.data.rules import DEFAULT_RULES, Rules
@@ -20,7 +20,7 @@ from dflash_train.errors import BadRecord, UserError
 from dflash_train.evaluate.choosing import Sampler
 from dflash_train.evaluate.speculative import decode_plainly, decode_speculatively
 from dflash_train.evaluate.static import NotStatic, StaticSessions
-from dflash_train.inference.differences import Difference, first_difference, is_greedy
+from dflash_train.inference.differences import Difference, first_difference, is_greedy, require_finite
 
 CacheKind = Literal["auto", "static", "growing"]
 
@@ -89,7 +89,7 @@ def read_prompts(
     chat = functools.cache(make_chat)
 
     def convert(value: Any) -> Prompt:
-        record = rules.record(value, vocab_size)
+        record = rules.record(value, vocab_size, report)
         if isinstance(record, Conversation):
             prompt = _first_prompt(record, chat(), context)
         elif isinstance(record, Text):
@@ -110,9 +110,8 @@ def read_prompts(
 
 def _first_prompt(conversation: Conversation, chat: ChatFormat, context: int) -> Prompt:
     messages = list(takewhile(lambda message: "unanswered" not in message, conversation.messages))
-    answer = next(
-        (turn for turn, m in enumerate(messages) if m["role"] == "assistant" and "weight" not in m), None
-    )
+    answer = next((turn for turn, message in enumerate(messages) if is_trained(message)), None)
+    chat.checked(conversation._replace(messages=messages[:answer]), context)
     if answer is None:
         asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
         return Prompt(chat.prompt_ids(conversation._replace(messages=asked)), [])
@@ -153,6 +152,7 @@ def evaluate(
     static, drafted, plain, differences = None, [], [], []
     sampler = Sampler(temperature, seed, target.device) if temperature else None
     with sdpa_kernel(_ATTENTION_BACKENDS):
+        require_finite(target, prompts[0][0])
         if cache == "static" or (cache == "auto" and on_gpu):
             try:
                 static = _static_sessions(target, drafter, prompts, sampler)
@@ -168,6 +168,7 @@ def evaluate(
         for index, (ids, limit) in enumerate(prompts):
             drafted.append(decode_speculatively(target, drafter, ids, limit, stops, static, sampler))
             plain.append(decode_plainly(target, ids, limit, stops, static, sampler))
+            require_finite(target, [*ids, *plain[-1].tokens[:-1]])
             if not sampler and (
                 difference := first_difference(target, index, ids, plain[-1].tokens, drafted[-1].tokens)
             ):

@@ -12,14 +12,14 @@ from torch import Tensor
 from dflash_train.drafter.model import Drafter
 from dflash_train.errors import UserError
 from dflash_train.evaluate.choosing import Draft, Sampler, draft_from
-from dflash_train.target.loading import decoder_layers, frozen_tables
+from dflash_train.target.loading import decoder_layers, frozen_tables, tapped_states
 
 
 class TargetPass:
     """One pass of the target with a cache, which also gives the states of the `taps`."""
 
     def __init__(self, model: Any, taps: Sequence[int]) -> None:
-        self._model = model
+        self._model, self._width = model, model.config.get_text_config().hidden_size
         self._tapped_layers = [decoder_layers(model)[tap] for tap in taps]
         # transformers renamed the argument, and warns at the old name.
         renamed = "cache" in inspect.signature(model.forward).parameters
@@ -32,7 +32,7 @@ class TargetPass:
         states: dict[Any, Tensor] = {}
 
         def record(layer: Any, inputs: Any, output: Any) -> None:
-            states[layer] = (output[0] if isinstance(output, tuple) else output)[0]
+            states[layer] = tapped_states(layer, output, self._width)
 
         inputs[self._cache_name] = cache
         hooks = [layer.register_forward_hook(record) for layer in self._tapped_layers]

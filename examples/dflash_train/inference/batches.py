@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from dflash_train.errors import UserError
 from dflash_train.inference.line import Line, Request
-from dflash_train.inference.sampling import sample
+from dflash_train.inference.sampling import NOT_FINITE, sample
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -34,11 +35,15 @@ class BatchEngine:
 
         def choose(ids: Tensor, logits: Tensor) -> Tensor:
             """Leaves `generate` one token to pick in each row."""
-            chosen = logits.argmax(-1)
+            largest, chosen = logits.max(-1)
+            if not largest[list(unfinished)].isfinite().all():
+                raise UserError(NOT_FINITE)
             if rows := [row for row in unfinished if requests[row].temperature]:
                 temperatures = torch.tensor([requests[row].temperature for row in rows])
                 uniform = torch.tensor([draws[row][len(written[row])] for row in rows])
-                chosen[rows] = sample(logits[rows], temperatures, uniform)
+                chosen[rows] = sample(
+                    logits[rows], temperatures, uniform, [requests[row].top_p for row in rows]
+                )
             return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0)
 
         def note(ids: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 
 from dflash_train.drafter.rows import Ints
+from dflash_train.errors import UserError
 from dflash_train.inference.differences import is_greedy
-from dflash_train.inference.line import Continuation, Line, Request
+from dflash_train.inference.line import Line, Request
 from dflash_train.inference.pages import PAGE, PagedCache, paged_attention
 from dflash_train.inference.replay import NotStatic, Replayed
-from dflash_train.inference.sampling import sample
+from dflash_train.inference.sampling import NOT_FINITE, sample
 
 _SMALLEST_PASS, _LEAST_LARGEST_PASS = 8, 128
 _SHARE_OF_FREE_MEMORY = 0.7  # The rest is for activations and logits.
 _TRIAL_TOKENS = 6
+_NO_TOKEN = -1  # What a row gets whose logits are not finite.
 
 
 class ContinuousEngine:
@@ -53,7 +55,7 @@ class ContinuousEngine:
     def check(self, prompt: list[int]) -> None:
         """Raise NotStatic unless two sequences, decoded together, are what the target gives with no cache."""
         requests = [Request(ids, _TRIAL_TOKENS, ()) for ids in (prompt, prompt[: len(prompt) // 2])]
-        line, finished = Line(), list[Continuation]()
+        line, finished = Line(), list[tuple[Request, list[int]]]()
         line.ask((), requests)
         with torch.no_grad(), self._on_device(), paged_attention(self._model):
             while len(finished) < len(requests):
@@ -64,7 +66,7 @@ class ContinuousEngine:
 
     def serve(self, line: Line) -> None:
         self._clear()
-        finished: list[Continuation] = []
+        finished: list[tuple[Request, list[int]]] = []
         with torch.no_grad(), self._on_device(), paged_attention(self._model):
             while not line.closed.is_set():
                 self._admit(line)
@@ -92,7 +94,8 @@ class ContinuousEngine:
     def _forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         ids, slots, positions = (column.contiguous() for column in rows.view(-1, 3).unbind(1))
         logits = self._cache.logits(ids, slots, positions)
-        return logits, logits.argmax(-1)
+        largest, likeliest = logits.max(-1)
+        return logits, likeliest.masked_fill(~largest.isfinite(), _NO_TOKEN)
 
     def _clear(self) -> None:
         self._requests: dict[int, Request] = {}
@@ -154,12 +157,15 @@ class ContinuousEngine:
         logits, likeliest = self._passes[size](inputs.ravel())
         chosen = likeliest[last]
         if len(sampled):
-            chosen[some] = sample(logits[last[some]], temperatures, draws)
+            top_ps = [self._requests[slot].top_p for slot in slots[sampled].tolist()]
+            drawn = sample(logits[last[some]], temperatures, draws, top_ps)
+            chosen[some] = drawn.masked_fill(chosen[some] == _NO_TOKEN, _NO_TOKEN)
         return slots, chosen
 
-    def _finish(self, slots: Ints, chosen: Tensor) -> list[Continuation]:
+    def _finish(self, slots: Ints, chosen: Tensor) -> list[tuple[Request, list[int]]]:
         """Waits for a pass, and frees the sequences that it ends."""
-        tokens = chosen.cpu().numpy()
+        if _NO_TOKEN in (tokens := chosen.cpu().numpy()):
+            raise UserError(NOT_FINITE)
         self._ids[self._places(slots, self._known[slots])] = tokens
         self._known[slots] += 1
         finished = []

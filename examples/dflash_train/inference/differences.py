@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_train.errors import UserError
+from dflash_train.inference.sampling import NOT_FINITE
+
 # Rounding may move a logit by this many steps of its precision, taken at the size of the largest logit.
 _ROUNDING_STEPS = 4
 # In float32 it is the order of long sums that matters, and not the last step.
@@ -38,8 +41,15 @@ def _logits(target: Any, ids: Sequence[int], last: int) -> tuple[Tensor, Tensor]
     """The logits [last, V] after each of the `last` tokens, and the tolerance [last] at each."""
     inputs = torch.tensor([ids], device=target.device)
     logits = target(inputs, use_cache=False, logits_to_keep=last).logits[0, -last:].float()
+    if not logits.amax(-1).isfinite().all():
+        raise UserError(NOT_FINITE)
     error = max(_ROUNDING_STEPS * torch.finfo(target.dtype).eps, _LEAST_RELATIVE_ERROR)
     return logits, error * logits.nan_to_num(neginf=0).abs().amax(-1)
+
+
+def require_finite(target: Any, ids: Sequence[int]) -> None:
+    """A target that gives NaN decodes token 0 for ever, and every way of decoding agrees on it."""
+    _logits(target, ids, 1)
 
 
 def first_difference(

@@ -10,6 +10,8 @@ from typing import Protocol
 import numpy as np
 import numpy.typing as npt
 
+from dflash_train.errors import BadRecord
+
 _POLL_SECONDS = 0.5
 
 
@@ -22,13 +24,15 @@ class Request:
     stops: Collection[int]
     temperature: float = 0.0
     seed: int = 0
+    top_p: float = 1.0
 
     def draws(self) -> npt.NDArray[np.float32]:
         """A uniform number for each new token. Its own, so that the company it keeps changes nothing."""
         return np.random.default_rng(self.seed).random(self.limit, dtype=np.float32)
 
 
-Continuation = tuple[Request, list[int]]
+#: A request with its new tokens, or with the reason why a server will not answer it.
+Continuation = tuple[Request, list[int] | BadRecord]
 
 
 class Line:

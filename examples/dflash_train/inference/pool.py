@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import TypeVar
 
-from dflash_train.errors import UserError
+from dflash_train.errors import BadRecord, UserError
 from dflash_train.inference.line import Engine, Line, Request
 
 Result = TypeVar("Result")
-#: Yields a request, is sent its new tokens, and in the end returns its result.
+#: Yields a request, is sent its new tokens or thrown a refusal, and in the end returns its result.
 Task = Generator[Request, list[int], Result]
 
 # As multiples of the engines' capacity: tasks under way, and tasks begun since the oldest unfinished one.
@@ -41,9 +41,12 @@ class Pool:
         results: dict[int, Result] = {}
         begun = delivered = 0
 
-        def advance(number: int, task: Task[Result], tokens: list[int] | None) -> list[Request]:
+        def advance(number: int, task: Task[Result], tokens: list[int] | BadRecord | None) -> list[Request]:
             try:
-                request = next(task) if tokens is None else task.send(tokens)
+                if isinstance(tokens, BadRecord):
+                    request = task.throw(tokens)
+                else:
+                    request = next(task) if tokens is None else task.send(tokens)
             except StopIteration as finished:
                 results[number] = finished.value
                 return []

@@ -34,8 +34,9 @@ def find_stale(masters: Mapping[str, Tensor], copies: Iterable[Copy], world: Wor
 def _stale_copy(masters: Mapping[str, Tensor], copies: Iterable[Copy]) -> str | None:
     for device, weights in copies:
         for name, copy in weights.items():
-            # By a plain, blocking copy: the path that the updates take is what is being checked.
-            expected = masters[name].to(copy.dtype).to(copy.device)
+            # By way of the host, if need be: the link that the updates take is what is being checked.
+            expected = masters[name].to(copy.dtype)
+            expected = expected if expected.device == copy.device else expected.cpu().to(copy.device)
             if wrong := int(((copy != expected) & ~(copy.isnan() & expected.isnan())).sum()):
                 return f"the copy of {name} on {device} differs from its master in {wrong:,} values"
     return None

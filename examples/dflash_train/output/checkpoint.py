@@ -10,6 +10,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from torch import Tensor
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import from_published, to_published
 from dflash_train.errors import UserError
-from dflash_train.files import atomic_folder, file_checksum, write_json
+from dflash_train.files import file_checksum, new_folder, write_json
 from dflash_train.optimiser import STATE_KINDS, ShardedAdamW
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_FILES = {"state.json", *(f"{kind}.safetensors" for kind in STATE_KINDS)}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Checkpoint:
     updates: int
     drafter: DrafterConfig
     data_fingerprint: str
+    #: The target's `Identity` and the settings that are `kept_on_resume`. Format 1 has none.
+    origin: dict[str, Any] | None
 
     def states(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
         for kind in STATE_KINDS:
@@ -54,12 +58,16 @@ def newest_first(root: Path) -> list[Path]:
 
 
 def save(
-    root: Path, step: int, optimiser: ShardedAdamW, drafter: DrafterConfig, data_fingerprint: str, keep: int
+    root: Path,
+    step: int,
+    optimiser: ShardedAdamW,
+    drafter: DrafterConfig,
+    data_fingerprint: str,
+    origin: dict[str, Any],
 ) -> None:
-    """Write a checkpoint and, only once it is whole on disk, remove all but the newest `keep`."""
     for leftover in root.glob(".step-*"):  # From a process that was killed while it wrote or removed one.
         shutil.rmtree(leftover, ignore_errors=True)
-    with atomic_folder(root / f"step-{step:08d}") as staging:
+    with new_folder(root / f"step-{step:08d}") as staging:
         for kind in STATE_KINDS:
             tensors = to_published(optimiser.state(kind))
             save_file(
@@ -72,11 +80,17 @@ def save(
             "updates": optimiser.updates,
             "drafter": drafter.to_published("float32"),
             "data_fingerprint": data_fingerprint,
+            "origin": origin,
             "checksums": {kind: file_checksum(staging / f"{kind}.safetensors") for kind in STATE_KINDS},
         }
         write_json(staging / "state.json", {**state, "checksum": _json_checksum(state)})
+
+
+def prune(root: Path, keep: int) -> None:
+    """Remove all but the newest `keep`. One that the user has linked, or put files into, stays."""
     for folder in newest_first(root)[keep:]:
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
+        if not folder.is_symlink() and {path.name for path in folder.iterdir()} <= _FILES:
+            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
 
 
 class Damaged(UserError):
@@ -101,7 +115,9 @@ def _read(folder: Path, kinds: Iterable[str]) -> Checkpoint:
         if file_checksum(folder / f"{kind}.safetensors") != state["checksums"][kind]:
             raise ValueError(f"{kind}.safetensors fails its checksum")
     drafter = DrafterConfig.from_published(state["drafter"])
-    return Checkpoint(folder, state["step"], state["updates"], drafter, state["data_fingerprint"])
+    return Checkpoint(
+        folder, state["step"], state["updates"], drafter, state["data_fingerprint"], state.get("origin")
+    )
 
 
 def find_latest(
@@ -137,6 +153,5 @@ def set_aside_newer(root: Path, checkpoint: Checkpoint) -> None:
     """Rename the damaged checkpoints that `find_latest` passed over, so that they do not count as kept."""
     folders = newest_first(root)
     for folder in folders[: folders.index(checkpoint.folder)]:
-        damaged = folder.with_name(f"damaged-{folder.name}")
-        shutil.rmtree(damaged, ignore_errors=True)
-        folder.rename(damaged)
+        names = (folder.with_name("damaged-" * times + folder.name) for times in count(1))
+        folder.rename(next(name for name in names if not name.exists()))

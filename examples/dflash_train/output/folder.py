@@ -14,7 +14,7 @@ from dflash_train.errors import UserError
 from dflash_train.files import write_json
 from dflash_train.migrations import upgrade_run
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,10 @@ class RunFolder:
         finally:
             lock.release()
 
-    def write_config(self, config: RunConfig, target_digest: str | None = None) -> None:
-        stored = {"format_version": FORMAT_VERSION, "target_digest": target_digest}
+    def write_config(
+        self, config: RunConfig, target: tuple[str | None, dict[str, Any] | None] = (None, None)
+    ) -> None:
+        stored = {"format_version": FORMAT_VERSION, "target_digest": target[0], "target_config": target[1]}
         write_json(self.settings, stored | {"settings": config.to_settings()})
 
     def read_config(self) -> RunConfig:
@@ -75,11 +77,18 @@ class RunFolder:
         with self._stored() as stored:
             return RunConfig.from_settings(stored["settings"])
 
-    def read_target_digest(self) -> str | None:
-        """Of the weights that the run trains against. Format 1 has none."""
+    def read_target(self) -> tuple[str | None, dict[str, Any] | None]:
+        """The `Identity` of the target that the run trains against, as far as it was recorded."""
         with self._stored() as stored:
-            digest: str | None = stored.get("target_digest")
-            return digest
+            return stored["target_digest"], stored["target_config"]
+
+    def check_own(self) -> None:
+        """Refuse a folder where a file that a run replaces is someone else's."""
+        if self.settings.exists():
+            self.read_target()
+        elif not any(self.checkpoints.glob("step-*")):
+            for path in filter(Path.exists, (self.metrics, self.plot)):
+                raise UserError(f"{path} is no part of a run, and would be lost; choose another --output")
 
     @contextmanager
     def _stored(self) -> Iterator[Any]:
@@ -90,5 +99,5 @@ class RunFolder:
             yield upgrade_run(stored)
         except FileNotFoundError:
             raise UserError(f"{self.path} holds no run: it has no {self.settings.name}") from None
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(f"cannot read {self.settings}: {error!r}") from error

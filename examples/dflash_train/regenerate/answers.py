@@ -2,48 +2,52 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator
 from contextlib import suppress
-from typing import Any
-
-import torch
+from dataclasses import dataclass, field
 
 from dflash_train.data.chat.templating import ChatFormat, prompt_crc
 from dflash_train.data.records.messages import Message
 from dflash_train.data.records.parsing import Conversation
 from dflash_train.errors import BadRecord, UserError
-from dflash_train.inference.batches import DEFAULT_BATCH_SIZE, BatchEngine
-from dflash_train.inference.limits import stop_tokens
 from dflash_train.inference.line import Request
-from dflash_train.inference.pool import Pool, Task
+from dflash_train.inference.pool import Task
 
 DEFAULT_MAX_NEW_TOKENS = 2048
-_TOKEN_KEYS = ("token_ids", "prompt_crc")
 
 
 def derived_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8])
 
 
+class _TooLong(BadRecord):
+    pass
+
+
 class Prompter:
     """Decides which turns the target answers, and from which tokens. Needs no weights."""
 
     def __init__(self, chat: ChatFormat, context: int, max_new_tokens: int | None) -> None:
-        self.chat, self.context = chat, context
-        self.max_new_tokens = max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, context // 2)
+        self.chat, self._asked_for = chat, max_new_tokens
+        self.fit_to(context)
+
+    def fit_to(self, context: int) -> None:
+        """From now on, a prompt and its answer have at most `context` tokens."""
+        self.context = context
+        self.max_new_tokens = self._asked_for or min(DEFAULT_MAX_NEW_TOKENS, context // 2)
         self._room = context - self.max_new_tokens
         if self._room < 1:
             raise UserError(f"--max-new-tokens must be less than the target's context of {context} tokens")
 
-    def check(self, conversation: Conversation) -> None:
-        """A dry run, so that BadRecord is raised now and not hours into a job."""
-        self.chat.check_tools(conversation)
+    def check(self, conversation: Conversation) -> list[int] | None:
+        """A dry run, so that BadRecord is raised now and not hours into a job. Gives the first prompt."""
+        self.chat.checked(conversation, self.context)
         rewrite = self.rewrite(conversation, Counter())
-        if next(rewrite, None) is None:
-            raise BadRecord("it has no question for the target to answer")
+        first = next(rewrite, None)
         with suppress(StopIteration):
-            while True:
+            while first is not None:
                 rewrite.send({"role": "assistant", "content": "Yes."})
+        return first
 
     def rewrite(
         self, conversation: Conversation, counts: Counter[str], *, strict: bool = True
@@ -54,7 +58,7 @@ class Prompter:
         and so do answers of weight 0, which the next question may be about.
 
         A conversation ends early where it outgrows the context. Unless `strict`, it also does where the
-        template refuses to go on from an answer that it was sent.
+        template refuses to go on from an answer that it was sent, or where it is thrown a BadRecord.
         """
         messages, tools = conversation
         if messages[-1]["role"] in ("user", "tool"):
@@ -74,79 +78,60 @@ class Prompter:
             else:
                 try:
                     prompt = self.chat.prompt_ids(Conversation(history, tools))
-                except BadRecord:
-                    if strict or not answered:
-                        raise
-                    counts["refused"] += 1
-                    return history[:answered]
-                if len(prompt) <= self._room:
+                    if len(prompt) > self._room:
+                        raise _TooLong(
+                            f"its prompt has {len(prompt):,} tokens, and beside --max-new-tokens the target "
+                            f"has room for {self._room:,}"
+                        )
                     history.append((yield prompt))
-                    answered = len(history)
-                elif answered:
-                    counts["shortened"] += 1
+                except BadRecord as error:
+                    too_long = isinstance(error, _TooLong)
+                    if not answered or (strict and not too_long):
+                        raise
+                    counts["shortened" if too_long else "refused"] += 1
                     return history[:answered]
-                else:
-                    raise BadRecord(
-                        f"its prompt has {len(prompt):,} tokens, and beside --max-new-tokens the target has "
-                        f"room for {self._room:,}"
-                    )
+                answered = len(history)
         return history
 
 
+@dataclass
 class Answerer:
-    """Rewrites conversations turn by turn, so that later answers follow from the new earlier ones.
+    """Rewrites conversations turn by turn, so that later answers follow from the new earlier ones."""
 
-    Attributes:
-        counts: Answers written ("answers"), cut at the token limit ("cut") and left as they were ("kept"),
-            and conversations that outgrew the context ("shortened") or that the template ended ("refused").
-    """
+    prompter: Prompter
+    stops: set[int]
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    #: Answers written ("answers"), cut at the token limit ("cut") and left as they were ("kept"), and
+    #: conversations that outgrew the context ("shortened") or that the template or server ended ("refused").
+    counts: Counter[str] = field(default_factory=Counter)
 
-    def __init__(
-        self, model: Any, tokenizer: Any, prompter: Prompter, temperature: float, pool: Pool | None = None
-    ) -> None:
-        """With a `pool`, its engines do the work, and `model` need only be the target's generation config."""
-        self.counts: Counter[str] = Counter()
-        self._model, self._pool = model, pool
-        self._prompter, self._temperature = prompter, temperature
-        self._stops = stop_tokens(model, tokenizer, prompter.chat)
-
-    def __call__(self, conversations: Sequence[Conversation]) -> list[list[Message]]:
-        """The new messages as text alone. Sampling follows torch's random generator."""
-        seed = int(torch.randint(2**62, ())) if self._temperature else 0
-        batches = self.stream(enumerate(conversations), batch_size=max(1, len(conversations)), seed=seed)
-        return [
-            [{key: item for key, item in message.items() if key not in _TOKEN_KEYS} for message in messages]
-            for batch in batches
-            for messages in batch
-        ]
-
-    def stream(
-        self, conversations: Iterable[tuple[int, Conversation]], *, batch_size: int | None, seed: int
-    ) -> Generator[list[list[Message]], None, None]:
-        """As `Pool.run`. What is sampled for a conversation follows from `seed` and its number alone."""
-        pool = self._pool or Pool([BatchEngine(self._model, batch_size or DEFAULT_BATCH_SIZE)])
-        return pool.run(self._task(conversation, (seed, number)) for number, conversation in conversations)
-
-    def _task(self, conversation: Conversation, origin: tuple[int, int]) -> Task[list[Message]]:
-        rewrite = self._prompter.rewrite(conversation, self.counts, strict=False)
+    def task(self, number: int, conversation: Conversation) -> Task[list[Message] | BadRecord]:
+        """Its result is the new messages, or why there are none. What is sampled follows from `number`."""
+        rewrite = self.prompter.rewrite(conversation, self.counts, strict=False)
         try:
             prompt = next(rewrite)
             while True:
-                seed = derived_seed(*origin, len(prompt))
-                tokens = yield Request(
-                    prompt, self._prompter.max_new_tokens, self._stops, self._temperature, seed
-                )
-                prompt = rewrite.send(self._answer(prompt, tokens))
+                seed, limit = derived_seed(self.seed, number, len(prompt)), self.prompter.max_new_tokens
+                try:
+                    tokens = yield Request(prompt, limit, self.stops, self.temperature, seed, self.top_p)
+                except BadRecord as refusal:
+                    prompt = rewrite.throw(refusal)
+                else:
+                    prompt = rewrite.send(self._answer(prompt, tokens))
+        except BadRecord as refusal:
+            return refusal
         except StopIteration as finished:
             messages: list[Message] = finished.value
             return messages
 
     def _answer(self, prompt: list[int], tokens: list[int]) -> Message:
-        cut = not tokens or tokens[-1] not in self._stops
+        cut = not tokens or tokens[-1] not in self.stops
         self.counts.update(answers=1, cut=cut)
         return {
             "role": "assistant",
-            "content": self._prompter.chat.text(tokens if cut else tokens[:-1]),
+            "content": self.prompter.chat.text(tokens if cut else tokens[:-1]),
             **({"finish_reason": "length"} if cut else {}),
             "token_ids": tokens,
             "prompt_crc": prompt_crc(prompt),

@@ -5,7 +5,6 @@ from contextlib import closing
 from itertools import count
 
 from dflash_train.data.chat.template import PLACEHOLDER
-from dflash_train.data.files.readers import read_entries
 from dflash_train.data.records.parsing import Conversation
 from dflash_train.errors import BadRecord, UserError
 from dflash_train.inference.line import Request
@@ -49,9 +48,9 @@ class Inventor:
     def run(self, pool: Pool, journal: Journal, total: int) -> Iterator[int]:
         """Appends new questions to `journal` until it has `total`. Yields now and then how many it has."""
         seen, first = set(), 0
-        for _, record in read_entries(journal.path, by_suffix=False):
+        for _, record in journal.records():
             seen.add(_identity(record["messages"][0]["content"]))
-            first = record["draw"] + 1
+            first = max(first, record["draw"] + 1)
         failures = 0
         with closing(pool.run(map(self._draw, count(first)))) as batches:
             for batch in batches:
@@ -81,7 +80,10 @@ class Inventor:
         chat = self._prompter.chat
         seed = derived_seed(self._seed, "question", number)
         prompt = self._prompts[number % len(self._prompts)]
-        tokens = yield Request(prompt, self._limit, self._stops, self._temperature, seed)
+        try:
+            tokens = yield Request(prompt, self._limit, self._stops, self._temperature, seed)
+        except BadRecord:
+            return number, ""
         stopped = tokens[-1:] and tokens[-1] in self._stops
         text = chat.text(prompt + (tokens[:-1] if stopped else tokens))[len(self._opening) :]
         question, closed, _ = text.partition(self._closing.strip() or PLACEHOLDER)

@@ -6,14 +6,13 @@ from typing import Any
 from dflash_train.devices.memory import is_out_of_memory
 from dflash_train.inference.batches import DEFAULT_BATCH_SIZE, BatchEngine
 from dflash_train.inference.continuous import ContinuousEngine
+from dflash_train.inference.differences import require_finite
 from dflash_train.inference.line import Engine
 from dflash_train.inference.replay import NotStatic
 from dflash_train.regenerate.answers import Prompter
 
 GPU_BATCH_SIZE = 2048
-_USUAL_PROMPT = (
-    512  # Tokens of cache for each sequence, beside its answer. Longer prompts mean fewer at once.
-)
+_USUAL_PROMPT = 512  # Tokens of cache for each sequence, beside its answer. Longer ones mean fewer at once.
 _LONGEST_SEQUENCE = 1 << 18  # For a target that states no limit.
 # Natural text, on which rounding moves the logits least, and long enough to fill more than a page.
 _TRIAL_TEXT = (
@@ -31,12 +30,12 @@ def local_engine(
     capacity = batch_size or (GPU_BATCH_SIZE if model.device.type == "cuda" else DEFAULT_BATCH_SIZE)
     longest = min(prompter.context, _LONGEST_SEQUENCE)
     tokens = max(longest, capacity * min(longest, prompter.max_new_tokens + _USUAL_PROMPT))
+    trial = prompter.chat.ids(_TRIAL_TEXT)[: longest // 2]
+    require_finite(model, trial)
     try:
         engine = ContinuousEngine(model, capacity, longest, tokens)
-        engine.check(prompter.chat.ids(_TRIAL_TEXT)[: longest // 2])
-    except (
-        Exception
-    ) as error:  # The target's own code runs here in a way that its authors may not have meant.
+        engine.check(trial)
+    except Exception as error:  # The target's own code runs in a way that its authors may not have meant.
         if is_out_of_memory(error):
             raise
         cause = str(error) if isinstance(error, NotStatic) else repr(error)[:300]

@@ -25,7 +25,7 @@ from dflash_train.devices.graphs import LAUNCH_BOUND_SIZE
 from dflash_train.drafter.replica import Features
 from dflash_train.drafter.rows import Ints, Row, round_up
 from dflash_train.target.graphs import Graphs
-from dflash_train.target.loading import decoder_layers
+from dflash_train.target.loading import decoder_layers, tapped_states
 from dflash_train.target.packing import CannotPack, Packer
 
 #: On a GPU, lengths are padded to a multiple of this, so that the target meets few shapes.
@@ -45,8 +45,13 @@ class _Taps(threading.local):
 _taps = _Taps()
 
 
-def _collect(layer: int, is_last: bool, module: nn.Module, inputs: Any, output: Any) -> None:
-    _taps.states[layer] = (output[0] if isinstance(output, tuple) else output)[0]
+def hand_over(source: Tensor, destination: Tensor) -> None:
+    """How states go from a target's device to a drafter's."""
+    transfer(source, destination)
+
+
+def _collect(layer: int, is_last: bool, width: int, module: nn.Module, inputs: Any, output: Any) -> None:
+    _taps.states[layer] = tapped_states(module, output, width)
     if is_last:
         raise _LastTapReached
 
@@ -64,9 +69,9 @@ def _mask_unless_causal(*, kv_length: int, local_size: int | None = None, **argu
 def truncate(model: Any, taps: Sequence[int], whole: bool = False) -> Any:
     """Take `model` apart: its decoder, with hooks on the `taps` and, unless `whole`, no later layer."""
     layers = decoder_layers(model)
-    last = len(layers) if whole else max(taps)
+    last, width = len(layers) if whole else max(taps), model.config.get_text_config().hidden_size
     for index in set(taps):
-        layers[index].register_forward_hook(partial(_collect, index, index == last))
+        layers[index].register_forward_hook(partial(_collect, index, index == last, width))
     for index in range(last + 1, len(layers)):
         layers[index] = nn.Identity()
     decoder = model.get_decoder()
@@ -140,7 +145,7 @@ class TappedTarget:
             start, stop = stop, stop + sum(map(len, documents))
             self._tap(documents, tapped[start:stop])
         tapped[stop:].zero_()  # Padding is masked, but a NaN left there by an earlier row would get through.
-        transfer(self._embedding.index_select(0, upload(row.anchor_ids, self.device)), anchor_embeddings)
+        hand_over(self._embedding.index_select(0, upload(row.anchor_ids, self.device)), anchor_embeddings)
 
     @torch.no_grad()
     def states(self, input_ids: Tensor, out: Tensor | None = None, **inputs: Any) -> Tensor:
@@ -166,7 +171,7 @@ class TappedTarget:
         if self._graphs is not None:
             self._graphs.replay(padded, destination)
         else:
-            transfer(self._pass(padded)[: len(destination)], destination)
+            hand_over(self._pass(padded)[: len(destination)], destination)
 
     def _record(self, run: RunConfig) -> None:
         if self.device.type == "cuda" and run.runtime.target_graphs:

@@ -1,7 +1,7 @@
 """Everything that can be refused before the target's weights load, and what the run then starts from."""
 
-import os
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,25 @@ from dflash_train.config import RunConfig
 from dflash_train.corpus import Corpus, load_corpus, matching_corpus
 from dflash_train.data.chat import template
 from dflash_train.devices import Placement, compute_dtype, explaining_out_of_memory
+from dflash_train.devices.links import check_links
+from dflash_train.devices.memory import require_memory
 from dflash_train.devices.processes import World
 from dflash_train.display import Display
 from dflash_train.drafter import export, fp8
 from dflash_train.drafter.attention import uses_kernel
 from dflash_train.drafter.attention_check import check_kernel
 from dflash_train.drafter.config import DFlash2, DrafterConfig
-from dflash_train.drafter.model import initial_weights
+from dflash_train.drafter.model import initial_weights, weight_shapes
 from dflash_train.drafter.replica import uses_flex
 from dflash_train.errors import UserError
+from dflash_train.migrations import former_weights
 from dflash_train.output import checkpoint
 from dflash_train.output.folder import RunFolder
-from dflash_train.target.identity import weights_digest
-from dflash_train.target.loading import check_loadable, load_text_config, load_tokenizer
+from dflash_train.output.publishing import check_replaceable
+from dflash_train.target.identity import Identity, difference, identify, weights_digest
+from dflash_train.target.loading import check_loadable, check_tappable, load_text_config, load_tokenizer
 from dflash_train.target.serving import serving_warning
+from dflash_train.target.tapping import hand_over
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Start:
     init_from: Path | None
     #: What the chat template gets for today, if it asks.
     date: str | None = None
-    target_digest: str | None = None
+    target: Identity = field(default_factory=Identity)
 
     @property
     def step(self) -> int:
@@ -49,9 +54,7 @@ class Start:
                 stored = export.load_config(self.init_from)
                 fresh = {} if stored == self.drafter else initial_weights(self.drafter, run.train.seed)
                 return fresh | export.load_weights(self.init_from, stored)
-            weights = initial_weights(self.drafter, run.train.seed)
-        weights["norm"] *= run.drafter.initial_output_scale
-        return weights
+            return initial_weights(self.drafter, run.train.seed)
 
 
 def check(
@@ -60,12 +63,15 @@ def check(
     by_flex = [uses_flex(run.runtime, device) for device in placement.drafters]
     if world.is_leader and folder.holds_results() and not resume:
         raise UserError(f"{folder.path} already holds a run; add --resume, or choose another --output")
+    folder.check_own()
+    check_replaceable(folder.drafter, folder)
     target, tokenizer = load_text_config(run.target), load_tokenizer(run.target)
     check_loadable(run.target)
+    check_tappable(target)
     if warning := serving_warning(target):
         display.tell(warning)
     resumed = _checkpoint_to_resume(folder, display) if resume else None
-    # A run keeps the arguments that it began with, since release 0.1 did not check them.
+    # A run keeps the arguments that it began with.
     begun = folder.read_config().data.template_args if resume and folder.settings.exists() else None
     template.check_arguments(
         tokenizer, [name for name in run.data.template_args or () if name not in (begun or ())]
@@ -79,7 +85,7 @@ def check(
         init_from = Path(run.drafter.init_from)
         if RunFolder(init_from).settings.exists():
             init_from = RunFolder(init_from).drafter
-        drafter = export.load_config(init_from)
+        drafter = export.load_config(init_from, _refuse_unread)
         display.tell(f"Fine-tuning {init_from}. Its own shape is used, whatever the drafter.* settings say.")
         if not drafter.dflash2 and (added := DFlash2.asked_for(run.drafter)):
             drafter = replace(drafter, dflash2=added)
@@ -100,15 +106,17 @@ def check(
         )
     if run.runtime.fp8:
         _check_fp8_sizes(drafter)
+    _check_memory(run, drafter, placement)
+    check_links(placement, world, hand_over)
     _check_kernels(run, drafter, placement)
 
     with display.progress("Reading") as update:
         corpus = load_corpus(run, tokenizer, target.vocab_size, update)
     display.tell(*corpus.notes)
     _check_lengths(corpus, target)
-    digest = weights_digest(run.target)
+    identity = identify(run.target)
     if resumed:
-        _check_same_target(run, digest, folder, display)
+        _check_same_run(run, identity, resumed, folder, display)
     if resumed and resumed.data_fingerprint != corpus.fingerprint:
         found = matching_corpus(run, tokenizer, target.vocab_size, resumed.data_fingerprint, folder.path)
         if not found:
@@ -117,11 +125,35 @@ def check(
             )
         run, corpus = found
 
-    start = Start(drafter, corpus, resumed, init_from, run.data.date, digest)
+    start = Start(drafter, corpus, resumed, init_from, run.data.date, identity)
     world.require_same(start.step, "the processes found different checkpoints; give them one shared --output")
     shared = corpus.fingerprint, drafter, run.train, run.output, run.row_tokens, run.row_anchors
     world.require_same(shared, "the processes were given different data or settings")
     return start
+
+
+def _refuse_unread(names: str) -> None:
+    raise UserError(
+        f"--init-from: its config.json has {names}, which the trainer does not implement and the new drafter "
+        "would lack. If no server acts on that, delete it from a copy of the file"
+    )
+
+
+def _check_memory(run: RunConfig, drafter: DrafterConfig, placement: Placement) -> None:
+    """By a lower bound, so that nothing is refused that could have run."""
+    size = compute_dtype(run.runtime, placement.drafters).itemsize
+    parameters, devices = sum(map(math.prod, weight_shapes(drafter).values())), set(placement.drafters)
+    slots = min(run.row_anchors, run.row_tokens) * drafter.block_size
+    row = run.row_tokens * drafter.tapped_size + run.row_anchors * drafter.hidden_size
+    for device in devices:
+        threads = placement.drafters.count(device)
+        state, buffers = 12 * parameters // len(devices), size * threads * run.runtime.queue_depth * row
+        needs = {
+            "drafter.layers, drafter.intermediate_size or another of its sizes": state,
+            "data.max_length, runtime.row_tokens or runtime.queue_depth": buffers,
+            "train.anchors or drafter.block_size": size * slots * drafter.intermediate_size,
+        }
+        require_memory(device, needs)
 
 
 def _check_fp8_sizes(drafter: DrafterConfig) -> None:
@@ -141,19 +173,27 @@ def _check_kernels(run: RunConfig, drafter: DrafterConfig, placement: Placement)
             fp8.check_works(device, dtype)
 
 
-def _check_same_target(run: RunConfig, digest: str | None, folder: RunFolder, display: Display) -> None:
-    if not folder.settings.exists():
-        return
-    earlier, trained_on = folder.read_config().target, folder.read_target_digest()
-    if trained_on is None and earlier != run.target:  # Release 0.1 kept no digest.
-        if os.path.isabs(str(earlier.model)) and not os.path.isdir(str(earlier.model)):
-            display.tell(f"Warning: {earlier.model} is gone, so {run.target.model} is taken on trust.")
-        else:
-            trained_on = weights_digest(earlier)
-    if trained_on not in (None, digest):
+def _check_same_run(
+    run: RunConfig, identity: Identity, resumed: checkpoint.Checkpoint, folder: RunFolder, display: Display
+) -> None:
+    """By what the checkpoint itself says that it came from, or else by the run's settings."""
+    if resumed.origin:
+        earlier = Identity(*resumed.origin["target"])
+        if changes := run.changes_from(resumed.origin["settings"]):
+            raise UserError(changes[0])
+    elif not folder.settings.exists():
         raise UserError(
-            f"cannot resume with target.model = {run.target.model!r}: its weights are not those that the run "
-            "trained against. To adapt the drafter to them, use --init-from and another --output"
+            f"without {folder.settings}, nothing says what {resumed.folder} was trained against; "
+            "put that file back"
+        )
+    elif not (earlier := Identity(*folder.read_target())).weights:
+        earlier = Identity(
+            former_weights(folder.read_config().target, run.target, weights_digest, display.tell)
+        )
+    if change := difference(earlier, identity, run.target):
+        raise UserError(
+            f"cannot resume with target.model = {run.target.model!r}: {change}. "
+            "To adapt the drafter to it, use --init-from and another --output"
         )
 
 

@@ -1,8 +1,10 @@
 """One invocation of ``train``: set-up, checkpoints and signals, and the exported drafter."""
 
 import json
+import math
 import os
 import shlex
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -26,6 +28,7 @@ from dflash_train.training.steps import Step, Trainer
 
 #: The run ends after this many steps in a row whose loss or gradient was not finite.
 MOST_SKIPPED_IN_A_ROW = 20
+_TORCHRUN_GRACE_SECONDS = 30
 
 
 def train(run: RunConfig, folder: RunFolder, *, resume: bool) -> int:
@@ -53,7 +56,11 @@ class _Session:
         self._folder, self._world = folder, world
         self._display = display = Display(quiet=not world.is_leader)
         self._skipped = self._skipped_in_a_row = 0
+        self._is_finite = True
         self._log: MetricsLog | None = None
+        self._saved_at, self._overdue = time.monotonic(), False
+        #: Older checkpoints stay until a later step shows that the newest one's weights had not diverged.
+        self._awaits_proof = False
 
         self._start = start = preflight.check(run, folder, placement, world, display, resume=resume)
         self._run = run = replace(run, data=replace(run.data, date=start.date))
@@ -63,7 +70,10 @@ class _Session:
             f"Data: {len(corpus.train):,} samples, and {len(corpus.held_out):,} held out.\n"
             f"{placement.describe()}"
         )
-        self._trainer = Trainer(run, start.drafter, weights, corpus, placement, world, display.tell)
+        untrained = start.init_from is None
+        self._trainer = Trainer(
+            run, start.drafter, weights, corpus, placement, world, display.tell, untrained
+        )
         if start.resumed:
             self._trainer.optimiser.restore(start.resumed.states(), start.resumed.updates)
 
@@ -75,7 +85,7 @@ class _Session:
             caught = stack.enter_context(catching_signals())
             if self._world.is_leader:
                 with self._writing():
-                    self._folder.write_config(self._run, self._start.target_digest)
+                    self._folder.write_config(self._run, self._start.target)
                     if self._start.resumed:
                         checkpoint.set_aside_newer(self._folder.checkpoints, self._start.resumed)
                     self._log = stack.enter_context(closing(MetricsLog(self._folder, self._run.output, done)))
@@ -86,19 +96,28 @@ class _Session:
             ):
                 unread: list[Step] = []
                 for step in queued:
-                    done, stopped_by = step.number, self._world.largest(max(caught, default=0))
-                    saves = bool(stopped_by) or self._trainer.schedule.checkpoints_after(done)
+                    # All processes must decide alike, so the highest signal and any clock count for all.
+                    minutes = self._run.output.checkpoint_minutes
+                    late = 0 < 60 * minutes < time.monotonic() - self._saved_at
+                    stopped_by, by_clock = divmod(self._world.largest(2 * max(caught, default=0) + late), 2)
+                    done = step.number
+                    by_count = self._trainer.schedule.checkpoints_after(done)
+                    self._overdue |= bool(stopped_by or by_clock or by_count)
                     unread.append(step)
                     # The newest step stays unread, so as not to wait for it, unless a checkpoint follows.
-                    while len(unread) > (0 if saves else 1):
+                    while len(unread) > (0 if self._overdue else 1):
                         self._show(self._note(unread.pop(0).record()), update)
-                    if saves or done == self._start.step + 1:
+                    if self._overdue or done == self._start.step + 1:
                         self._trainer.check_copies(done)
-                    if saves:
-                        self._save(done)
+                    # A skipped step may be the first sign of divergence, so a save waits for a finite one.
+                    is_last = bool(stopped_by) or done == steps
+                    if self._overdue and self._skipped_in_a_row <= is_last:
+                        self._save(done, proven=is_last and self._is_finite)
                     if stopped_by:
                         break
-            self._export(done)
+            if self._skipped_in_a_row < 2:
+                self._export(done)
+            self._world.largest(0)  # torchrun would end the leader as soon as another process has left.
         if self._skipped:
             self._display.tell(f"{self._skipped} step(s) were not finite and were skipped.")
         if done < steps:
@@ -128,6 +147,9 @@ class _Session:
                 self._log.write(record)
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if record["skipped"] else 0
         self._skipped += record["skipped"]
+        self._is_finite = not record["skipped"] and math.isfinite(record.get("held_out_loss", 0))
+        if self._is_finite and self._awaits_proof:
+            self._prune()
         # One bad batch may come last by chance; but a run that ends in several has diverged.
         steps = self._trainer.schedule.steps
         if self._skipped_in_a_row >= (min(2, steps) if record["step"] == steps else MOST_SKIPPED_IN_A_ROW):
@@ -137,27 +159,44 @@ class _Session:
             )
         return record
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, *, proven: bool) -> None:
+        began, start = time.monotonic(), self._start
         if self._log:
             with self._writing():
                 self._log.sync()  # A checkpoint must never be ahead of the log.
-                keep, optimiser = self._run.output.keep_checkpoints, self._trainer.optimiser
-                checkpoint.save(
-                    self._folder.checkpoints,
-                    step,
-                    optimiser,
-                    self._start.drafter,
-                    self._start.corpus.fingerprint,
-                    keep,
-                )
+                origin = {"target": start.target, "settings": self._run.kept_on_resume()}
+                root, optimiser = self._folder.checkpoints, self._trainer.optimiser
+                checkpoint.save(root, step, optimiser, start.drafter, start.corpus.fingerprint, origin)
+                if (seconds := time.monotonic() - began) > _TORCHRUN_GRACE_SECONDS:
+                    self._display.tell(
+                        f"Warning: that checkpoint took {seconds:.0f} s. After a signal, torchrun and most "
+                        f"schedulers wait only {_TORCHRUN_GRACE_SECONDS} s by default."
+                    )
                 self._log.plot_if_stale()
+        self._saved_at, self._overdue, self._awaits_proof = time.monotonic(), False, True
+        if proven:
+            self._prune()
+
+    def _prune(self) -> None:
+        self._awaits_proof = False
+        if self._log:
+            with self._writing():
+                checkpoint.prune(self._folder.checkpoints, self._run.output.keep_checkpoints)
 
     def _export(self, step: int) -> None:
         if self._log:
             with self._writing():
                 self._log.sync()  # The card quotes it.
-                weights = self._trainer.optimiser.state("weights")
-                publish(self._folder.drafter, self._folder, self._run, step, self._start.drafter, weights)
+                publish(
+                    self._folder.drafter,
+                    self._folder,
+                    self._run,
+                    step,
+                    self._start.drafter,
+                    self._trainer.optimiser.state("weights"),
+                    data_fingerprint=self._start.corpus.fingerprint,
+                    tell=self._display.tell,
+                )
                 self._log.plot()
 
     @contextmanager

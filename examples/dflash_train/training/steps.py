@@ -20,7 +20,7 @@ from dflash_train.errors import UserError
 from dflash_train.optimiser import ShardedAdamW, learning_rate
 from dflash_train.optimiser.copies import find_stale
 from dflash_train.output.metrics import Record
-from dflash_train.target.loading import check_bare_head, frozen_tables, load_target
+from dflash_train.target.loading import check_bare_head, frozen_tables, load_target, output_scale
 from dflash_train.target.tapping import TappedTarget, truncate
 from dflash_train.training.balance import Survey, advise
 from dflash_train.training.schedule import Schedule
@@ -68,7 +68,9 @@ class Trainer:
         placement: Placement,
         world: World,
         tell: Callable[[str], None] = lambda text: None,
+        untrained: bool = False,
     ) -> None:
+        """The final norm of `untrained` weights is first scaled to suit the target's head."""
         self.schedule = Schedule(run, corpus)
         self._run, self._placement, self._world, self._tell = run, placement, world, tell
         self._carried_seconds = {"target": 0.0, "drafter": 0.0}
@@ -76,6 +78,9 @@ class Trainer:
         with explaining_out_of_memory("loading the target", TARGET_REMEDIES):
             model = self._load_target()
             embedding, head = frozen_tables(model)
+            if untrained:
+                scale = run.drafter.initial_output_scale or output_scale(head)
+                weights = {**weights, "norm": weights["norm"] * scale}
             if distils := run.train.distillation > 0:
                 check_bare_head(model)
             decoder = truncate(model, config.target_layer_ids, whole=distils)

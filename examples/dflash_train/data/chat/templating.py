@@ -6,6 +6,7 @@ the target writes after that prompt. Answers share a sample only where that chan
 
 import hashlib
 import json
+import re
 import zlib
 from bisect import bisect_left
 from collections import Counter
@@ -33,6 +34,7 @@ from dflash_train.errors import BadRecord, UserError
 _LOST_REASONING = "have reasoning for which the template has no place in this mode, so it is left out"
 _STALE_IDS = "have token_ids that do not spell their text with this tokenizer, so their text is used"
 _OTHER_PROMPT = "were generated behind another prompt: the template, its arguments or its date differ"
+_USUAL_MARKERS = r"<[|\uff5c][\w\u2581]+[|\uff5c]>|\[/?INST\]|<(?:start|end)_of_turn>"
 
 
 class Rendered(NamedTuple):
@@ -47,6 +49,10 @@ def tokenizer_digest(tokenizer: Any) -> str:
         return "none"
     parts = [_plain_copy(tokenizer).to_str(), tokenizer.chat_template, tokenizer.special_tokens_map]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and "weight" not in message and "unanswered" not in message
 
 
 def prompt_crc(ids: Sequence[int]) -> int:
@@ -104,6 +110,12 @@ class ChatFormat:
         self.end_of_turn: int | None = None if stop is None else encoding.ids[stop]
         end = len(closing.rstrip()) if stop is None else encoding.offsets[stop][1]
         self._closing, self._trailer = closing[:end], closing[end:]
+        self._unwritten_stop = self._stop_from_config(tokenizer) if stop is None else ""
+        own = [
+            added[key].content for key in self.markers if added[key].special and added[key].content in plain
+        ]
+        self._answer_header = prompt[shared_length(prompt, self.template.probe([QUESTION])) :].strip()
+        self._turn_marker = re.compile("|".join([*map(re.escape, own), _USUAL_MARKERS]))
 
     def ids(self, text: str) -> list[int]:
         return list(self._core.encode_batch_fast([text], add_special_tokens=False)[0].ids)
@@ -122,8 +134,36 @@ class ChatFormat:
         history = [self._sent_back(message) for message in conversation.messages]
         return self.ids(self.template(history, conversation.tools, prompt=True))
 
-    def check_tools(self, conversation: Conversation) -> None:
-        """Raise BadRecord if the template would drop a tool's call or result without a word."""
+    def is_formatted(self, text: str) -> bool:
+        """Whether `text` has been through a chat template: it has several markers, and begins or ends as one.
+
+        No template begins with an answer, so a text that does is only quoting.
+        """
+        text, header = text.strip(), self._answer_header
+        if header and text.startswith(header):
+            return False
+        framed = self._turn_marker.match(text) or (header and text.endswith(header))
+        return bool(framed) and len(self._turn_marker.findall(text)) > 1
+
+    def checked(self, conversation: Conversation, max_length: int) -> Conversation:
+        """`conversation` without the stop tokens that its answers spell out, which the template adds again.
+
+        Raises BadRecord if the template would be applied twice, or would drop something without a word.
+        """
+        messages, stop = list(conversation.messages), self._closing.strip()
+        for turn, message in enumerate(messages):
+            text = message["content"]
+            if message["role"] == "user" and self.is_formatted(text):
+                raise BadRecord(
+                    f"message {turn + 1} is in a chat template already; give the bare question, or token ids"
+                )
+            spelt = stop and message["role"] == "assistant" and text.rstrip().endswith(stop)
+            if spelt and self.end_of_turn is not None and "token_ids" not in message:
+                messages[turn] = message | {"content": text.rstrip().removesuffix(stop)}
+        self._check_tools(conversation, max_length)
+        return conversation._replace(messages=messages)
+
+    def _check_tools(self, conversation: Conversation, max_length: int) -> None:
         messages, tools = conversation
         for turn, message in enumerate(messages):
             if "tool_calls" in message:
@@ -140,6 +180,12 @@ class ChatFormat:
             text = self.template([*history, self._sent_back(message)], tools)
             if text == self.template.probe([*history, self._sent_back(changed)], tools):
                 raise BadRecord(f"message {turn + 1}: the target's chat template has no place for its {what}")
+            if self._outgrows(text, max_length):
+                return
+
+    def _outgrows(self, text: str, max_length: int) -> bool:
+        """Rendering is quadratic in the turns, so it stops where truncation would remove all that follows."""
+        return len(text) > 4 * max_length and len(self.ids(text)) >= max_length
 
     def render(self, conversation: Conversation, max_length: int) -> list[Rendered]:
         """The conversation up to its last trained answer: one text, or several if history is rewritten.
@@ -151,21 +197,22 @@ class ChatFormat:
         history = [self._sent_back(message) for message in messages]
         texts: list[Rendered] = []
         for turn, message in enumerate(messages):
-            if message["role"] != "assistant" or "weight" in message or "unanswered" in message:
+            if not is_trained(message):
                 continue
             prompt = self._prompt(history[:turn], message, tools)
             own = self._own_ids(message, prompt)
             written, trailer = (
                 (self.text(own), "") if own else self._written(prompt, history[:turn], message, tools)
             )
+            if self._unwritten_stop and not (own or {"finish_reason", "tool_calls"} & message.keys()):
+                written, trailer = written + self._unwritten_stop, ""
             start = len(prompt)
             answers, own_ids = [(start, start + len(written))], {start: own} if own else {}
             if texts and prompt.startswith(texts[-1].text[: texts[-1].answers[-1][1]]):
                 earlier = texts.pop()
                 answers, own_ids = earlier.answers + answers, {**earlier.own_ids, **own_ids}
             texts.append(Rendered(prompt + written + trailer, answers, own_ids))
-            # Rendering is quadratic in the turns, so stop at the first answer that truncation removes whole.
-            if turn + 1 < len(messages) and start > 4 * max_length and len(self.ids(prompt)) >= max_length:
+            if turn + 1 < len(messages) and self._outgrows(prompt, max_length):
                 break
         return texts
 
@@ -216,6 +263,16 @@ class ChatFormat:
             if later.rpartition(PLACEHOLDER)[2].startswith(self.text(closing[: index + 1])):
                 return index
         return marked[0] if marked else None
+
+    def _stop_from_config(self, tokenizer: Any) -> str:
+        """Where the template closes no turn, as GLM's, the target stops by a token of its generation config.
+
+        That is the one which opens the next turn, if it is among them.
+        """
+        stops = [self.text([token]) for token in getattr(tokenizer, "generation_stops", ())]
+        later = self.template.probe([QUESTION, PLACEHOLDER_ANSWER, QUESTION], prompt=True)
+        following = later.rpartition(PLACEHOLDER)[2].removeprefix(self._closing)
+        return next((stop for stop in stops if following.startswith(stop)), stops[0] if stops else "")
 
     def _sent_back(self, message: Message) -> Message:
         """An earlier message as a client would hold it: the target's raw output has been taken apart."""

@@ -1,4 +1,4 @@
-"""Finding data files, and streaming their records. No reader holds more than a few in memory.
+"""Streaming the records of a file. No reader holds more than a few in memory.
 
 The suffix chooses CSV, lines of text or Arrow. JSON, Parquet and gzip are read under any name.
 """
@@ -7,26 +7,16 @@ import codecs
 import gzip
 import io
 import json
-import os
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from dflash_train import hub
 from dflash_train.data.files import tables
 from dflash_train.data.files.entries import MAX_RECORD_SIZE, TOO_LARGE, Entry, encoding_fault
 from dflash_train.errors import BadRecord, UserError
 
-Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-
-# A folder stands for its files of the first of these kinds that it has. The others are often notes.
-_KINDS = (
-    (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz", ".parquet"),
-    (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
-    (".txt", ".txt.gz"),
-)
 _OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 _CHUNK = 1 << 16
 # Files joined with `cat` have byte-order marks in the middle, and some Windows tools end a file with Ctrl-Z.
@@ -40,53 +30,13 @@ _JSON_RECORDS = re.compile(r'\A\[?\s*\{\s*"|^\{.*"(messages|conversations?|input
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def find_files(files: Files) -> list[Path]:
-    """The given files in order, with each folder or Hub data set replaced by its data files."""
-    found = []
-    for name in [files] if isinstance(files, str | os.PathLike) else files:
-        path = Path(name).expanduser()
-        if isinstance(name, str) and hub.is_dataset_name(name):
-            found += hub.dataset_files(name)
-        elif path.is_dir():
-            if not (kinds := _files_by_kind(path)):
-                raise UserError(f"{path}: the folder has no data files (JSON, Parquet, CSV or text)")
-            found += kinds[0]
-        elif path.is_file():
-            found.append(path)
-        elif path.exists():
-            raise UserError(f"{path}: not a regular file; save the stream to a file first")
-        else:
-            raise UserError(f"{path}: no such data file")
-    if not found:
-        raise UserError("no data files were given")
-    return found
-
-
-def notes_on_folders(names: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """A line for each given folder with files that could be data, but that `find_files` leaves out."""
-    folders = [path for name in names if (path := Path(name).expanduser()).is_dir()]
-    return [
-        f"Passed over {len(others):,} CSV or text file(s), such as {others[0]}. To read them, name them."
-        for folder in folders
-        if (others := [file for kind in _files_by_kind(folder)[1:] for file in kind])
-    ]
-
-
-def _files_by_kind(folder: Path) -> list[list[Path]]:
-    visible = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if not file.is_dir() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    ]
-    return [
-        found for kind in _KINDS if (found := [file for file in visible if file.name.lower().endswith(kind)])
-    ]
-
-
-def read_entries(path: Path, columns: Collection[str] = (), *, by_suffix: bool = True) -> Iterator[Entry]:
+def read_entries(
+    path: Path, columns: Collection[str] = (), *, by_suffix: bool = True, json_types: bool = True
+) -> Iterator[Entry]:
     """Every record of a file. Raises UserError for damage that hides where the next record starts.
 
-    A CSV file's header is known by `columns`. Without `by_suffix`, all text is JSON.
+    A CSV file's header is known by `columns`. Without `by_suffix`, all text is JSON. Without
+    `json_types`, what Arrow marks as JSON stays text.
     """
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix if by_suffix else ""
     try:
@@ -97,9 +47,9 @@ def read_entries(path: Path, columns: Collection[str] = (), *, by_suffix: bool =
                 if magic.startswith(prefix):
                     raise UserError(f"{path}: this is a {kind} file; unpack it, or compress it with gzip")
             if magic.startswith(b"PAR1"):
-                yield from tables.read_parquet(path)
+                yield from tables.read_parquet(path, json_types)
             elif suffix == ".arrow" and magic.startswith(b"\xff\xff\xff\xff"):
-                yield from tables.read_arrow(path)
+                yield from tables.read_arrow(path, json_types)
             elif magic.startswith(b"\x1f\x8b"):
                 yield from _read_text(path, gzip.GzipFile(fileobj=file), suffix, columns)
             else:

@@ -18,7 +18,7 @@ from dflash_train.errors import BadRecord
 Message = dict[str, Any]
 
 _CALL_ROLES = ("function_call", "tool_call")
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model", "ai"), "assistant"),
@@ -26,7 +26,13 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
     "tool_response": "tool",
 }
-_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training")
+WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+#: What `parse_messages` reads, or hands to the template.
+MESSAGE_KEYS = {
+    "role", "from", "content", "value", "text", "tool_calls", "function_call", "finish_reason", "name",
+    "tool_call_id", "token_ids", "prompt_crc", *REASONING_KEYS, *WEIGHT_KEYS,
+}  # fmt: skip
 _MEDIA_KEYS = frozenset(
     medium + ending
     for medium in ("image", "img", "picture", "video", "audio")
@@ -57,13 +63,17 @@ def decoded(value: Any) -> Any:
         return value
 
 
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and not {"role", "from"}.isdisjoint(map(plain_name, value))
+
+
 def refuse_media(fields: dict[str, Any]) -> None:
     for key in sorted(_MEDIA_KEYS.intersection(fields)):
         if decoded(fields[key]):
             raise BadRecord(f"only text can be trained on, but it has '{key}': {show(fields[key])}")
 
 
-def weighs_nothing(fields: dict[str, Any], keys: tuple[str, ...] = _WEIGHT_KEYS) -> bool:
+def weighs_nothing(fields: dict[str, Any], keys: tuple[str, ...] = WEIGHT_KEYS) -> bool:
     """Whether a weight is 0 or false, as a value or as a table's text."""
     return any(decoded(str(fields[key]).lower()) == 0 for key in keys if key in fields)
 
@@ -83,7 +93,7 @@ def _message(value: Any) -> Message:
     name = fields.get("role", fields.get("from"))
     if name is None:
         raise BadRecord("it has no 'role' or 'from'")
-    role = _ROLES.get(plain_name(name)) if isinstance(name, str) else None
+    role = ROLES.get(plain_name(name)) if isinstance(name, str) else None
     if role is None:
         raise BadRecord(f"unknown role {show(name)}; use system, user (human), assistant (gpt) or tool")
     content = fields.get("content", fields.get("value", fields.get("text")))
@@ -101,9 +111,8 @@ def _message(value: Any) -> Message:
 def _details(fields: dict[str, Any], role: str) -> Message:
     refuse_media(fields)
     details: Message = {}
-    if reasoning := fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking"):
-        # Templates disagree on the name.
-        details["reasoning_content"] = details["thinking"] = text_of(reasoning)
+    if reasoning := next(filter(None, map(fields.get, REASONING_KEYS)), None):
+        details |= as_reasoning(reasoning)
     if fields.get("finish_reason") == "length":
         details["finish_reason"] = "length"
     kept = {"tool": ("name", "tool_call_id"), "assistant": ("token_ids", "prompt_crc")}.get(role, ())
@@ -111,6 +120,11 @@ def _details(fields: dict[str, Any], role: str) -> Message:
     if role == "assistant" and weighs_nothing(fields):
         details["weight"] = 0
     return details
+
+
+def as_reasoning(value: Any) -> Message:
+    """Templates disagree on the name."""
+    return dict.fromkeys(("reasoning_content", "thinking"), text_of(value))
 
 
 def text_of(content: Any) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dflash_train.data.files.readers import Entry, read_entries
-from dflash_train.data.records.messages import Message, fields_of, list_of, refuse_media, show
+from dflash_train.data.records.messages import Message, list_of, refuse_media, show
 from dflash_train.data.records.shapes import CONVERSATION_KEYS, Columns, find_messages
 from dflash_train.data.report import Report
 from dflash_train.errors import BadRecord, UserError
@@ -16,8 +16,6 @@ from dflash_train.errors import BadRecord, UserError
 T = TypeVar("T")
 Ints = npt.NDArray[np.integer]
 Mask = npt.NDArray[np.bool_]
-
-_USUAL_COLUMNS = Columns()
 
 
 class Conversation(NamedTuple):
@@ -65,31 +63,33 @@ def convert_records(
             report.add_bad(f"{path}: the file has no records")
 
 
-def parse_record(
-    value: Any, vocab_size: int, columns: Columns = _USUAL_COLUMNS
-) -> Conversation | Tokens | Text:
-    """Of a record that has several, ready-made ids win over a conversation, and that over plain text."""
-    record = fields_of(value, "a record")
-    if "input_ids" in record and "loss_mask" in record:
-        return parse_tokens(record, vocab_size)
-    if conversation := _conversation(record, columns):
-        return conversation
-    if "input_ids" in record:
-        raise BadRecord("'input_ids' needs a 'loss_mask' of the same length")
-    if isinstance(record.get("text"), str):
-        return Text(record["text"])
-    raise _unknown_shape(record)
+class Parsed(NamedTuple):
+    content: Conversation | Tokens | Text
+    used: list[str]  # The keys that it came from.
 
 
-def parse_conversation(value: Any, columns: Columns = _USUAL_COLUMNS) -> Conversation:
-    record = fields_of(value, "a record")
-    if conversation := _conversation(record, columns):
-        return conversation
+def parse_record(record: dict[str, Any], vocab_size: int | None, columns: Columns) -> Parsed:
+    """Of a record that has several, ready-made ids win over a conversation, and that over plain text.
+
+    Without a `vocab_size`, only a conversation will do.
+    """
+    if vocab_size and "input_ids" in record and "loss_mask" in record:
+        return Parsed(parse_tokens(record, vocab_size), ["input_ids", "loss_mask"])
+    refuse_media(record)
+    messages, used = find_messages(record, columns)
+    if messages:
+        return Parsed(Conversation(messages, _tools(record)), used)
     if "input_ids" in record:
-        raise BadRecord("the record has token ids, but a conversation is needed here")
-    if "text" in record:
+        raise BadRecord(
+            "'input_ids' needs a 'loss_mask' or 'labels' of the same length"
+            if vocab_size
+            else "the record has token ids, but a conversation is needed here"
+        )
+    if not isinstance(record.get("text"), str):
+        raise _unknown_shape(record)
+    if not vocab_size:
         raise BadRecord("the record is plain text; to ask it as a question, give --question-column text")
-    raise _unknown_shape(record)
+    return Parsed(Text(record["text"]), ["text"])
 
 
 def parse_tokens(record: dict[str, Any], vocab_size: int) -> Tokens:
@@ -107,11 +107,7 @@ def parse_tokens(record: dict[str, Any], vocab_size: int) -> Tokens:
     return Tokens(np.array(ids, dtype=np.int64), np.array(mask, dtype=np.bool_))
 
 
-def _conversation(record: dict[str, Any], columns: Columns) -> Conversation | None:
-    refuse_media(record)
-    messages, _ = find_messages(record, columns)
-    if not messages:
-        return None
+def _tools(record: dict[str, Any]) -> list[Any] | None:
     key = "functions" if isinstance(record.get("functions"), list) and "tools" not in record else "tools"
     tools = list_of(record[key], key) if record.get(key) else None
     if tools and (key == "functions" or CONVERSATION_KEYS[0] not in record):
@@ -122,7 +118,7 @@ def _conversation(record: dict[str, Any], columns: Columns) -> Conversation | No
             else tool
             for tool in tools
         ]
-    return Conversation(messages, tools)
+    return tools
 
 
 def _unknown_shape(record: dict[str, Any]) -> BadRecord:

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 from dflash_train.data.files.entries import plain_name
 from dflash_train.data.records.messages import (
+    REASONING_KEYS,
     Message,
+    as_reasoning,
     decoded,
+    is_message,
     list_of,
     parse_messages,
     show,
@@ -21,12 +24,12 @@ _QUESTION_KEYS = (
     "instruction", "prompt", "question", "query", "problem", "turns", "prompts", "input", "inputs",
     "user", "human",
 )  # fmt: skip
-_ANSWER_KEYS = (
+ANSWER_KEYS = (
     "chosen", "output", "completion", "response", "solution", "answer", "target", "targets", "assistant",
 )  # fmt: skip
 _MATERIAL_KEYS = ("input", "context")  # What a question is about. It follows on a new line.
-_SYSTEM_KEYS = ("system", "system_prompt")
-_RECORD_WEIGHT_KEYS = ("weight", "loss_weight")
+SYSTEM_KEYS = ("system", "system_prompt")
+RECORD_WEIGHT_KEYS = ("weight", "loss_weight")
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
@@ -42,12 +45,12 @@ class Columns(NamedTuple):
 
     @property
     def answers(self) -> tuple[str, ...]:
-        return (plain_name(self.answer),) if self.answer else _ANSWER_KEYS
+        return (plain_name(self.answer),) if self.answer else ANSWER_KEYS
 
     @property
-    def known(self) -> set[str]:
+    def known(self) -> frozenset[str]:
         """Every name by which a table's header can be recognised."""
-        return {*self.questions, *self.answers, *CONVERSATION_KEYS, "input_ids", "text"}
+        return frozenset({*self.questions, *self.answers, *CONVERSATION_KEYS, "input_ids", "text"})
 
 
 def find_messages(record: dict[str, Any], columns: Columns) -> tuple[list[Message], list[str]]:
@@ -59,8 +62,10 @@ def find_messages(record: dict[str, Any], columns: Columns) -> tuple[list[Messag
             raise BadRecord(f"'{key}' is empty")
         if len(record) == 1:
             return messages, listed
-        # Beside a conversation, a key such as `answer` is a note about it, unless the user names that key.
+        # Beside an answered conversation, a key such as `answer` is a note, unless the user names that key.
         answer = _first(record, columns.answers) if columns.answer else _chosen(record, messages[-1])
+        if not answer and messages[-1]["role"] != "assistant":
+            answer = _first(record, tuple(key for key in columns.answers if key != "chosen"))
         used = listed
     else:
         answer = _first(record, columns.answers)
@@ -73,11 +78,16 @@ def find_messages(record: dict[str, Any], columns: Columns) -> tuple[list[Messag
         used = [*used, answer, "rejected"]
     if not any(message["role"] != "assistant" for message in messages) and not listed:
         return [], []
-    system = record.get(_first(record, _SYSTEM_KEYS))
-    if system and isinstance(system, str) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
+    if (key := _first(record, REASONING_KEYS)) and key not in used and messages[-1]["role"] == "assistant":
+        messages[-1], used = as_reasoning(record[key]) | messages[-1], [*used, key]
+    if (
+        (key := _first(record, SYSTEM_KEYS))
+        and isinstance(record[key], str)
+        and messages[0]["role"] != "system"
+    ):
+        messages.insert(0, {"role": "system", "content": record[key]})
     # In unpaired preference data, `label` says whether the completion is a good one.
-    weights = (*_RECORD_WEIGHT_KEYS, "label") if answer == "completion" else _RECORD_WEIGHT_KEYS
+    weights = (*RECORD_WEIGHT_KEYS, "label") if answer == "completion" else RECORD_WEIGHT_KEYS
     if weighs_nothing(record, weights):
         messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
         used = [*used, *weights]
@@ -152,7 +162,7 @@ def _as_messages(value: Any, key: str) -> list[Message] | None:
     if isinstance(value, str) and value.startswith("["):
         value = decoded(value)
     items = value if isinstance(value, list) else [value]
-    if items and isinstance(items[0], dict) and {"role", "from"} & set(map(plain_name, items[0])):
+    if items and is_message(items[0]):
         return parse_messages(items, key)
     return None
 
