@@ -1,118 +1,85 @@
-"""The speed of `regenerate` beside that of another checkout at its best batch size, in one run.
+"""The speed of `regenerate`'s engine beside transformers' `generate_batch`, in one run.
 
-    python benchmarks/data/regenerate.py prompts.jsonl --target T --baseline OTHER/examples
+    python benchmarks/data/regenerate.py prompts.jsonl --target T
 
-This checkout answers every prompt, with its defaults. The other answers one full batch at each size, twice,
-since cuDNN's attention plans for each new length. Loading is timed apart from generating, and both sides'
-tokens are counted from their text.
-Exits 1 if generating is less than three times as fast.
+Both answer the same prompts greedily, in turn, with the same number under way. Set-up is timed too, and each
+side's best round counts. Exits 1 unless the engine is clearly faster.
 """
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-import tempfile
 import time
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 
-OURS = Path(__file__).resolve().parents[2] / "examples"
-LEAST_RATIO = 3
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
+from dflash_train.commands import options
+from dflash_train.config import TargetConfig
+from dflash_train.data.chat.templating import ChatFormat
+from dflash_train.data.rules import Rules
+from dflash_train.inference.limits import context_length, stop_tokens
+from dflash_train.inference.line import Request
+from dflash_train.inference.pool import Pool
+from dflash_train.regenerate.answers import Prompter
+from dflash_train.regenerate.local import local_engine
+from dflash_train.target.loading import load_target, load_tokenizer
+
+LEAST_RATIO = 1.25
 
 
-def measure(args, work):
-    """In a process that imports one checkout: a line of JSON for each batch size."""
-    from transformers import AutoTokenizer
+def ours(model, prompter, prompts, stops, batch_size):
+    def task(prompt):
+        return (yield Request(prompt, prompter.max_new_tokens, stops))
 
-    from dflash_train import cli
-    from dflash_train.regenerate.regeneration import Regeneration
-
-    run, spent = Regeneration.run, {}
-
-    def timed(*arguments, **options):
-        start = time.perf_counter()
-        yield from run(*arguments, **options)
-        spent["generating"] = time.perf_counter() - start
-
-    Regeneration.run = timed
-    tokenizer, prompts = AutoTokenizer.from_pretrained(args.target), args.prompts.read_bytes().splitlines()
-    # The first job is not reported. It loads the kernels that the baseline would otherwise load on the clock.
-    jobs = [(8, 4), *[(size, args.max_new_tokens) for size in args.sizes for _ in range(2)]]
-    for size, limit in [(None, args.max_new_tokens)] if args.side == "ours" else jobs:
-        source, output = work / "prompts.jsonl", work / f"{size}-{limit}.jsonl"
-        output.unlink(missing_ok=True)
-        source.write_bytes(b"\n".join(islice(cycle(prompts), size or len(prompts))))
-        command = [
-            "regenerate",
-            source,
-            "--target",
-            args.target,
-            "--output",
-            output,
-            "--max-new-tokens",
-            limit,
-        ]
-        start = time.perf_counter()
-        if (
-            cli.main(list(map(str, command + ["--batch-size", size] * bool(size))))
-            or limit != args.max_new_tokens
-        ):
-            continue
-        spent["command"] = time.perf_counter() - start
-        texts = [json.loads(line)["messages"][-1]["content"] for line in output.read_bytes().splitlines()]
-        tokens = sum(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"]))
-        print(json.dumps({"size": size, "tokens": tokens, "texts": texts[:256], **spent}), flush=True)
+    pool = Pool([local_engine(model, prompter, batch_size, print)])
+    return [answer for batch in pool.run(map(task, prompts)) for answer in batch]
 
 
-def results(side, source, timeout):
-    """What a side finishes within `timeout`."""
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(source), os.environ.get("PYTHONPATH", "")])
-    }
-    command = [sys.executable, __file__, *sys.argv[1:], "--side", side]
-    try:
-        output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, timeout=timeout).stdout
-    except subprocess.TimeoutExpired as expired:
-        print(f"{side}: stopped after {timeout:g} s")
-        output = expired.stdout or b""
-    found = [json.loads(line) for line in output.splitlines() if line.startswith(b"{")]
-    for result in found:
-        result["rate"] = result["tokens"] / result["generating"]
-        print(
-            f"{side}, batch {result['size'] or 'default'}: {result['tokens']:,} tokens, "
-            f"{result['rate']:,.0f}/s; "
-            f"{result['tokens'] / result['command']:,.0f}/s with the set-up ({result['command']:.1f} s)",
-            flush=True,
-        )
-    return found or sys.exit(f"{side}: nothing was measured")
+def generate_batch(model, prompter, prompts, stops, batch_size):
+    limit = prompter.max_new_tokens
+    generation = GenerationConfig(max_new_tokens=limit, eos_token_id=sorted(stops), do_sample=False)
+    # Pages of the engine's size, and enough of them. By default it would claim most of the host's memory.
+    pages = batch_size * (2 + (limit + max(map(len, prompts))) // 64)
+    batching = ContinuousBatchingConfig(page_size=64, num_blocks=pages, max_requests_per_batch=batch_size)
+    return [
+        answer.generated_tokens for answer in model.generate_batch(prompts, generation, batching).values()
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("prompts", type=Path, help="JSON Lines")
+    parser.add_argument("prompts", type=Path)
     parser.add_argument("--target", required=True)
-    parser.add_argument("--baseline", required=True, type=Path, help="the other checkout's examples/")
-    parser.add_argument("--sizes", nargs="+", type=int, default=[2048, 1024, 4096, 512])
+    parser.add_argument("--limit", type=int, default=4096, help="prompts")
+    parser.add_argument("--batch-size", type=int, default=2048)
     parser.add_argument("--max-new-tokens", type=int, default=224)
-    parser.add_argument("--timeout", type=float, default=600, help="seconds for each side")
-    parser.add_argument("--side", help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=2)
+    options.add_device_arguments(parser)
     args = parser.parse_args()
-    if args.side:
-        with tempfile.TemporaryDirectory() as work:
-            return measure(args, Path(work))
 
-    (ours,) = results("ours", OURS, args.timeout)
-    best = max(results("baseline", args.baseline, args.timeout), key=lambda result: result["rate"])
-    pairs = list(zip(ours["texts"], best["texts"], strict=False))
-    print(
-        f"of {len(pairs)} answers, {sum(a == b for a, b in pairs)} are the same, "
-        f"and {sum(a[:40] == b[:40] for a, b in pairs)} begin with the same 40 characters"
-    )
-    ratio = ours["rate"] / best["rate"]
-    verdict = ", MISSED" * (ratio < LEAST_RATIO)
-    print(f"ratio to batch {best['size']}: {ratio:.2f} (at least {LEAST_RATIO}{verdict})")
+    target, rules = TargetConfig(model=args.target), Rules()
+    model, tokenizer = load_target(target, *options.device_and_dtype(args)), load_tokenizer(target)
+    prompter = Prompter(ChatFormat(tokenizer), context_length(model.config), args.max_new_tokens)
+    entries = islice(rules.read(args.prompts), args.limit)
+    prompts = [prompter.check(rules.conversation(entry.value)) for entry in entries]
+    stops = stop_tokens(model, tokenizer, prompter.chat)
+
+    # On a CPU, the process's own time leaves out what other programs take.
+    clock = time.perf_counter if model.device.type == "cuda" else time.process_time
+    rates, answers = {ours: 0.0, generate_batch: 0.0}, {}
+    for side in [*rates] * args.rounds:
+        model = load_target(target, model.device, model.dtype)  # Each side changes its attention.
+        torch.cuda.empty_cache()
+        start = clock()
+        answers[side] = side(model, prompter, prompts, stops, args.batch_size)
+        rate = sum(map(len, answers[side])) / (clock() - start)
+        rates[side] = max(rates[side], rate)
+        print(f"{side.__name__}: {rate:,.1f} tokens/s", flush=True)
+    same = sum(answer in answers[generate_batch] for answer in answers[ours])
+    ratio = rates[ours] / rates[generate_batch]
+    print(f"{same} of {len(prompts)} answers are the same; ratio {ratio:.2f} (at least {LEAST_RATIO})")
     return int(ratio < LEAST_RATIO)
 
 

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from dflash_train.data.chat.templating import ChatFormat
-from dflash_train.data.records.parsing import parse_conversation
+from dflash_train.data.rules import Rules
 from dflash_train.errors import BadRecord, UserError
 
 
@@ -39,7 +39,7 @@ def tokenizer_for(source):
 
 
 def trained_answers(chat, messages):
-    for ids, mask in chat.encode(chat.render(parse_conversation({"messages": messages}), 1 << 20)):
+    for ids, mask in chat.encode(chat.render(Rules().conversation({"messages": messages}), 1 << 20)):
         edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
         for start, end in edges.reshape(-1, 2):
             yield ids[:start].tolist(), ids[start:end].tolist()

@@ -47,14 +47,18 @@ def link_bytes_per_second():
 
 
 def project(job, target_seconds, drafter_seconds, update_seconds, exchange_seconds):
-    """The seconds a step for each number of target GPUs, with the rows that were timed shared out whole."""
+    """The seconds a step for each number of target GPUs, with the rows that were timed shared out whole.
+
+    Each drafter but a tensor's owner sends its gradient and gets the weight back. No two copies are taken to
+    overlap, so each further drafter adds `exchange_seconds`.
+    """
     seconds = {}
     for targets in range(1, GPUS):
         drafters = GPUS - targets
         shares = np.zeros(drafters)
         for drafter, plan in deal(job.rows, drafters):
             shares[drafter] += drafter_seconds[job.rows.index(plan)]
-        drafting = shares.max() + update_seconds / drafters + (exchange_seconds if drafters > 1 else 0)
+        drafting = shares.max() + update_seconds / drafters + exchange_seconds * (drafters - 1)
         seconds[targets] = max(target_seconds / targets, drafting)
     return seconds
 

@@ -140,7 +140,7 @@ def report_roles(result):
         f"  host time a step: {host_times(result)}\n"
         f"PROJECTION for eight such GPUs, linked at {result['link_gb_per_second']:.0f} GB/s\n"
         f"  a step moves states for {result['transfer_ms_a_step']:.0f} ms, "
-        f"gradients and weights for {result['exchange_ms_a_step']:.0f} ms"
+        f"gradients and weights for {result['exchange_ms_a_step']:.0f} ms for each drafter after the first"
     )
     best = max(result["projection"], key=lambda split: split["tokens_per_second"])
     for split in result["projection"]:
