@@ -78,7 +78,7 @@ def test_block_in_a_program_with_one_thread_sets_the_real_default_and_ends_in_an
 
 @isolated(installed=False)
 def test_bad_dtype_or_a_skipped_patch_is_an_error():
-    for wrong in (torch.int64, "bfloat16", None):
+    for wrong in (torch.int64, "bfloat16", float):
         with pytest.raises(TypeError, match=r"takes one of torch\.float16, .*, not"), scoped(wrong):
             pass
     torch_threadsafe.install(skip="hand_swaps.default_dtype")

@@ -61,7 +61,8 @@ def private_names_of_torch(path):
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="only a CUDA build has all the names")
 def test_every_private_name_that_is_used_is_declared():
     declared = {word for step in STEPS.values() for word in re.findall(r"\w+", " ".join(step.targets))}
-    files = [path for path in PACKAGE.rglob("*.py") if not {"_check", "testing.py"} & {*path.parts}]
+    tools = {"_check", "_finder", "testing.py"}  # which install() does not load
+    files = [path for path in PACKAGE.rglob("*.py") if not tools & {*path.parts}]
     undeclared = {
         (path.name, name) for path in files for name in private_names_of_torch(path) if name not in declared
     }

@@ -64,7 +64,9 @@ _in_use: dict[int, Any] = {}
 """By id, the objects that a call is changing. Each has what other calls are to copy in its place."""
 
 
-@sharing.step("diffusers.pipelines.pipeline_utils: DiffusionPipeline.__setattr__")
+@sharing.step(
+    "diffusers.pipelines.pipeline_utils: DiffusionPipeline.__setattr__", "torch: Tensor._make_subclass"
+)
 def _pipelines(edits: Edits, pipelines: ModuleType) -> None:
     def mend(cls: type) -> None:
         if "__call__" in vars(cls) and cls.__module__.startswith(("diffusers.", "diffusers_modules.")):

@@ -122,6 +122,7 @@ _BACKENDS = ("cudnn", "mkldnn", "nnpack", "miopen")
     "torch.backends: flags.__wrapped__ set_flags opt_einsum.flags.__wrapped__",
     *(f"torch.backends.{name}: flags.__wrapped__ set_flags" for name in _BACKENDS),
     "torch._C: _get_nnpack_enabled _get_fp32_precision_getter _set_fp32_precision_setter",
+    "torch._C: _get_float32_matmul_precision _set_float32_matmul_precision _dispatch_has_kernel",
     *DISPATCHER,
 )
 def flags(edits: Edits) -> None:
