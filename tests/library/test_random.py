@@ -524,13 +524,14 @@ def test_tasks_that_share_a_stream_each_repeat_their_own_draws():
             images.append(draw())
         barrier.wait(TIMEOUT)
         torch.set_rng_state(state.clone() if index % 2 else state)
-        assert [(barrier.wait(TIMEOUT), draw())[1] for _ in images] == images, "it drew other numbers"
+        repeated.append([(barrier.wait(TIMEOUT), draw())[1] for _ in images] == images)
         return [*images, draw()]
 
-    barrier = threading.Barrier(4)
+    barrier, repeated = threading.Barrier(4), []
     torch.manual_seed(0)
     with ThreadPoolExecutor(4) as pool:
         drawn = [number for each in pool.map(augment, range(20)) for number in each]
+    assert all(repeated), "it drew other numbers"
     assert sorted(drawn) == sorted(numbers(0, 80))
 
 
