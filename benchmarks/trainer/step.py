@@ -82,7 +82,7 @@ def check_against_plain(drafting):
                 plain.add_row(row, Features(tapped[token:], embeddings.roll(-block, 0)), train=True)
                 block += len(some)
             token += len(document.input_ids)
-    ours, theirs = (Totals(*replica.totals.tolist()).loss for replica in (tuned, plain))
+    ours, theirs = (Totals.of(replica.totals.tolist()).loss for replica in (tuned, plain))
     gradients = tuned.gradients()
     errors = {
         name: float((gradients[name] - exact).norm() / exact.norm())

@@ -3,20 +3,14 @@
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TextIO, cast
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    SpinnerColumn,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from dflash_train.errors import UserError, printable
 
@@ -35,6 +29,28 @@ class _Stderr:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(sys.stderr, name)
+
+
+class Pace:
+    """The time left, by the later half of the work so far: start-up drops out, and regular pauses count."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._first: int | None = None
+        self._readings: deque[tuple[int, float]] = deque()
+
+    def seconds_left(self, done: int) -> float | None:
+        """Call it as work gets `done`. None until there are two counts to go by."""
+        if done >= self._total:
+            return 0.0
+        readings = self._readings
+        self._first = done if self._first is None else self._first
+        if not readings or done > readings[-1][0]:
+            readings.append((done, time.monotonic()))
+        while len(readings) > 2 and 2 * readings[1][0] <= self._first + done:
+            readings.popleft()
+        (before, then), (latest, now) = readings[0], readings[-1]
+        return (now - then) * (self._total - latest) / (latest - before) if latest > before else None
 
 
 class Display:
@@ -57,7 +73,7 @@ class Display:
         A terminal gets a bar. A log file gets a line now and then, and those that are marked `important`.
         """
         text = TextColumn("{task.description}", markup=False)
-        counted = [BarColumn(bar_width=24), MofNCompleteColumn(), text, TimeRemainingColumn()]
+        counted = [BarColumn(bar_width=24), MofNCompleteColumn(), text]
         bar = Progress(
             *(counted if total else [SpinnerColumn(), text]),
             console=self._console,
@@ -65,17 +81,15 @@ class Display:
             redirect_stdout=False,
             redirect_stderr=False,
             refresh_per_second=2,
-            speed_estimate_period=300,
             disable=not self._console.is_terminal,
         )
-        task, start = bar.add_task(status, total=total, completed=done), time.monotonic()
+        task, pace = bar.add_task(status, total=total, completed=done), Pace(total or 0)
 
         def update(status: str, now: int = done, important: bool = False) -> None:
+            if total and now > done and (left := pace.seconds_left(now)) is not None:
+                status += f", about {timedelta(seconds=round(left))} left"
             bar.update(task, completed=now, description=status)
             if bar.disable and (important or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
-                if total and now > done:
-                    left = timedelta(seconds=round((time.monotonic() - start) * (total - now) / (now - done)))
-                    status += f", about {left} left"
                 self.tell(f"{now:,} of {total:,} {status}" if total else status)
 
         with bar:

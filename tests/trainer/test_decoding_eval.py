@@ -108,6 +108,31 @@ def test_prompts_may_be_conversations_with_or_without_answers(llama_run, tmp_pat
     assert results[0] == results[1]
 
 
+def test_each_category_and_range_of_lengths_gets_the_figures_of_its_prompts_alone(
+    llama_run, tmp_path, capsys
+):
+    known = {"input_ids": PROMPTS[0], "loss_mask": [0] * 4, "Category": "known", "topic": "a\n\x1b[2J"}
+    long = {"input_ids": list(range(128)), "loss_mask": [0] * 128}
+    first, second = write(tmp_path / "a.jsonl", [long, known]), write(tmp_path / "b.jsonl", [known])
+    flags = ["--max-new-tokens", 9, "--data"]
+    result, alone = (evaluate(capsys, llama_run, *flags, *files) for files in ([first, second], [second]))
+    by_category, by_length = (
+        [(group["name"], group["prompts"], group["acceptance_length"]) for group in result[key]]
+        for key in ("by_category", "by_prompt_length")
+    )
+    high = alone["acceptance_length"]
+    low = pytest.approx(3 * result["acceptance_length"] - 2 * high)
+    assert by_category == [("a.jsonl", 1, low), ("known", 2, high)]
+    assert by_length == [("1-127", 2, high), ("128-511", 1, low)]
+    assert high > result["acceptance_length"]
+
+    assert cli.main(command(llama_run, "--category-column", "topic", *flags, first)) == 0
+    shown = capsys.readouterr().out
+    assert re.search(rf"category .*\n\(none\) +1 .*x\na \\x1b\[2J +1 +{high:.2f} .*\n\nprompt tokens", shown)
+    assert cli.main(command(llama_run, "--category-column", "tpic", *flags, first)) == 1
+    assert "no prompt has anything under 'tpic'" in capsys.readouterr().err
+
+
 def test_a_prompt_too_long_for_the_target_is_named_or_skipped(llama_run, tmp_path, capsys):
     data = write(tmp_path / "data", [chat("x" * 300), chat("x" * 230)])
     assert cli.main(command(llama_run, "--data", data)) == 1

@@ -107,9 +107,9 @@ def test_a_broken_rollback_is_reported_as_a_mismatch(monkeypatch):
 
 def test_a_sample_is_split_at_its_first_answer():
     prompt = Prompt.of_sample([1, 2, 3, 4, 5, 6], [False, False, True, True, False, True])
-    assert prompt == ([1, 2], [3, 4])
+    assert prompt == Prompt([1, 2], [3, 4])
     assert (prompt.default_limit(64, {4}), prompt.default_limit(64, {9})) == (64, 2)
-    assert Prompt.of_sample([1, 2, 3], [True] * 3) == ([1], [2, 3])
+    assert Prompt.of_sample([1, 2, 3], [True] * 3) == Prompt([1], [2, 3])
     assert Prompt.of_sample([1, 2], [False] * 2).default_limit(64, ()) == 64
 
 

@@ -48,7 +48,7 @@ class Reference:
         expected = self.expected
         assert_close(self.hidden()[: len(expected["anchors"])], expected["block_hidden"])
         self.replica.add_row(*self.inputs(), train=True)
-        totals = Totals(*self.replica.totals.tolist())
+        totals = Totals.of(self.replica.totals.tolist())
         assert totals.loss == pytest.approx(expected["loss"].item(), abs=1e-4)
         gradients = {
             f"grad.{name}": g / totals.weight for name, g in to_published(self.replica.gradients()).items()
@@ -161,5 +161,6 @@ def test_acceptance_counts_only_the_leading_run_of_correct_slots():
     sums, _ = block_loss(
         F.one_hot(drafted.flatten()).float(), torch.eye(4), labels, weights, chunk=4, with_gradient=False
     )
-    totals = Totals(*sums.tolist())
+    totals = Totals.of(sums.tolist())
     assert (totals.acceptance, totals.accuracy) == ((4 + 2) / 2, 5 / 6)
+    assert totals.accepted_up_to == (2, 1, 1)

@@ -105,7 +105,7 @@ def test_the_fused_gradients_are_plain_autograds(architecture, slot_weights, dis
     replica.add_row(row, features, train=True)
     for (name, found), exact in zip(replica.gradients().items(), expected, strict=True):
         assert (found - exact).norm() < 1e-4 * exact.norm(), name
-    totals = Totals(*replica.totals.tolist())
+    totals = Totals.of(replica.totals.tolist())
     assert (totals.weighted_loss, totals.correct_slots) == (pytest.approx(reported, rel=1e-5), correct)
 
 
@@ -127,7 +127,7 @@ def test_accuracy_goes_by_the_selectors_choice():
         with_gradient=False,
         select=lambda states, candidates: (torch.zeros(3), torch.tensor([1, 2, 0])),
     )
-    assert Totals(*sums.tolist()).acceptance == 3
+    assert Totals.of(sums.tolist()).acceptance == 3
 
 
 def test_dpace_and_the_selector_take_no_further_product_with_the_head():

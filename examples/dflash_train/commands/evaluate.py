@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from dflash_train.corpus import Subset
     from dflash_train.data.chat.templating import ChatFormat
     from dflash_train.evaluate.evaluation import Evaluation, Prompt
+    from dflash_train.evaluate.groups import Group
 
 # Prompts, and new tokens for each: a minute or so for a target that suits the device.
 _DEFAULT_SIZES = {"cpu": (8, 64), "cuda": (16, 256)}
+_LONGEST_NAME = 60
 
 
 def add_parser(subparsers: Any) -> None:
@@ -36,6 +38,11 @@ def add_parser(subparsers: Any) -> None:
         action="extend",
         metavar="FILE",
         help="prompts, with or without answers (default: the run's held-out samples)",
+    )
+    parser.add_argument(
+        "--category-column",
+        metavar="KEY",
+        help="also report by this column or key of --data (default: `category`, or else by file)",
     )
     parser.add_argument(
         "--max-prompts",
@@ -127,6 +134,7 @@ def run(args: argparse.Namespace) -> int:
                 tell=tell,
                 temperature=args.temperature,
                 seed=args.seed,
+                categories=[prompt.category for prompt in prompts],
             )
 
     setup = {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
@@ -201,7 +209,10 @@ def _prompts(
             skip_bad_records=args.skip_bad_records,
             rules=Rules(Columns(args.question_column, args.answer_column), rounds_weights=True),
             tokenizer=tokenizer,
+            category_column=args.category_column,
         )
+    elif args.category_column:
+        raise UserError("--category-column needs --data, since held-out samples keep only their tokens")
     else:
         held_out = _held_out(subject, arguments, tokenizer, text_config.vocab_size)
         samples = (held_out[index] for index in range(len(held_out)))
@@ -212,6 +223,8 @@ def _prompts(
         raise UserError(
             "the data has no usable prompt" if args.data else "the run held no samples out; give --data FILE"
         )
+    if args.category_column and not any(prompt.category for prompt in prompts[:count]):
+        raise UserError(f"--category-column: no prompt has anything under {args.category_column!r}")
     if len(prompts) > count and args.max_prompts is None:
         tell(f"Using the first {count} prompts; --max-prompts takes more.")
     return prompts[:count]
@@ -274,4 +287,17 @@ def _describe(result: "Evaluation", device: str, dtype: str, stale: bool = False
         f"tolerance {found.tolerance:.3g}: {'near-tie' if found.near_tie else 'FAULT'}"
         for found in result.differences
     ]
+    lines += _table("category", result.by_category) + _table("prompt tokens", result.by_prompt_length)
     return "\n".join(lines)
+
+
+def _table(heading: str, groups: "list[Group]") -> list[str]:
+    """Nothing for a single group, whose figures are those of all prompts."""
+    if len(groups) < 2:
+        return []
+    rows = [(heading, "prompts", "acceptance", "speed-up")]
+    for group in groups:
+        figures = (f"{group.acceptance_length:.2f}", f"{group.speedup:.2f}x") if group.speedup else ("-", "-")
+        rows.append((" ".join(group.name.split())[:_LONGEST_NAME], str(group.prompts), *figures))
+    width = max(len(name) for name, *_ in rows)
+    return ["", *(name.ljust(width) + "".join(cell.rjust(12) for cell in cells) for name, *cells in rows)]

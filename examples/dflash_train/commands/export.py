@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
     check_replaceable(destination, folder)
     with folder.claimed() if destination == folder.drafter.resolve() else nullcontext():
-        saved = checkpoint.choose(folder.checkpoints, choice or "latest", tell)
+        saved = checkpoint.choose(folder, choice or "latest", tell)
         try:
             drafter = saved.step, saved.drafter, saved.weights()
             publish(destination, folder, config, *drafter, data_fingerprint=saved.data_fingerprint, tell=tell)

@@ -93,7 +93,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
         "--checkpoint",
         metavar="STEP",
-        help=f"a step, `latest`, or a checkpoint's folder (default: {default})",
+        help=f"a step, `latest`, `best`, or a checkpoint's folder (default: {default})",
     )
 
 

@@ -120,6 +120,6 @@ def _of_run(folder: RunFolder, choice: str | None, args: argparse.Namespace) -> 
             fingerprint = latest.data_fingerprint if latest else None
         weights = partial(export.load_weights, folder.drafter, shape)
         return Subject(shape, weights, *known, folder.drafter, facts, run, folder, fingerprint, bool(stale))
-    saved = checkpoint.choose(folder.checkpoints, choice or "latest", tell)
+    saved = checkpoint.choose(folder, choice or "latest", tell)
     tell(f"Scoring the checkpoint of step {saved.step}.")
     return Subject(saved.drafter, saved.weights, *known, None, {}, run, folder, saved.data_fingerprint)

@@ -66,6 +66,7 @@ def add_parser(subparsers: Any) -> None:
     )
     setting("--keep-checkpoints", "output.keep_checkpoints", "checkpoints to keep", metavar="K", type=int)
     setting("--eval-every", "output.eval_every", "steps between held-out passes", metavar="N", type=int)
+    setting("--wandb", "output.wandb_project", "also log to Weights & Biases", metavar="PROJECT")
     setting(
         "--compile-mode", "runtime.compile_mode", "for torch.compile", choices=get_args(config.CompileMode)
     )

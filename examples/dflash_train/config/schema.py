@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import json
+import os
 import re
 import typing
 from collections.abc import Mapping
@@ -50,6 +51,11 @@ class TargetConfig:
     trust_remote_code: bool = False
     #: A Jinja file, in place of the tokenizer's own template.
     chat_template: str | None = None
+
+    @property
+    def hub_name(self) -> str | None:
+        """The `model`, unless that is a folder."""
+        return None if self.model is None or os.path.isabs(self.model) else self.model
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -190,9 +196,13 @@ class OutputConfig:
     #: Also save once this long has passed since the last checkpoint. 0 means never.
     checkpoint_minutes: NonNegativeFloat = 30.0
     keep_checkpoints: PositiveInt = 3
+    #: Beside those, keep the checkpoint with the highest held-out acceptance.
+    keep_best: bool = True
     eval_every: NonNegativeInt = 500
     tensorboard: bool = True
     plot: bool = True
+    #: Also log the metrics to this project of Weights & Biases.
+    wandb_project: str | None = None
     #: The target's name on the Hub, for the model card, if `target.model` is a folder.
     base_model: str | None = None
 

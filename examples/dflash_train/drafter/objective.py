@@ -6,7 +6,7 @@ backward pass would make three, and no chunk's logits outlive it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,17 @@ class Totals(NamedTuple):
     counted_slots: float
     accepted_tokens: float
     blocks: float
+    #: Entry k - 1 counts the blocks whose first k slots are right. A tensor has these after the other fields.
+    accepted_up_to: tuple[float, ...]
+
+    @staticmethod
+    def size(block_size: int) -> int:
+        return len(Totals._fields) - 1 + block_size - 1
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Totals":
+        scalars = len(cls._fields) - 1
+        return cls._make([*values[:scalars], tuple(values[scalars:])])
 
     @property
     def loss(self) -> float:
@@ -165,8 +176,10 @@ def block_loss(
             gradients += leaf.grad
 
     correct = (chosen.view_as(labels) == labels) & counted
-    summands = (losses * weights, weights, correct, counted, correct.cumprod(dim=1), counted[:, 0])
-    totals = torch.stack([summand.sum(dtype=torch.float32) for summand in summands])
+    accepted = correct.cumprod(dim=1)
+    summands = (losses * weights, weights, correct, counted, accepted, counted[:, 0])
+    scalars = torch.stack([summand.sum(dtype=torch.float32) for summand in summands])
+    totals = torch.cat([scalars, accepted.sum(dim=0, dtype=torch.float32)])
     if not with_gradient:
         return totals, None
     return totals, F.pad(gradients.view(len(labels), -1, hidden.shape[1]), (0, 0, 1, 0)).flatten(0, 1)

@@ -93,7 +93,7 @@ class Replica:
         """`weights`, `borrowed` and its `scoring_head` are on `device`, and shared by the replicas there."""
         self.drafter = Drafter(config, weights, fp8.linear if run.runtime.fp8 else F.linear)
         self.device = device or borrowed.head.device
-        self.totals = torch.zeros(len(Totals._fields), device=self.device)
+        self.totals = torch.zeros(Totals.size(config.block_size), device=self.device)
         self._run = run
         self._head = nn.Parameter(borrowed.head, requires_grad=False)
         self._scoring_head = scoring_head(run.runtime, borrowed.head) if scoring is None else scoring

@@ -1,6 +1,7 @@
 """Judging a drafter by decoding with it."""
 
 import functools
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -11,6 +12,8 @@ from typing import Any, Literal, NamedTuple
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_train.data.chat.templating import ChatFormat, is_trained
+from dflash_train.data.files.entries import plain_name
+from dflash_train.data.records.messages import fields_of
 from dflash_train.data.records.parsing import Conversation, Text, convert_records
 from dflash_train.data.report import Report
 from dflash_train.data.rules import DEFAULT_RULES, Rules
@@ -18,6 +21,7 @@ from dflash_train.data.tokenizing import text_tokens
 from dflash_train.drafter.model import Drafter
 from dflash_train.errors import BadRecord, UserError
 from dflash_train.evaluate.choosing import Sampler
+from dflash_train.evaluate.groups import Group, acceptance_length, grouped, length_range, tokens_per_second
 from dflash_train.evaluate.speculative import decode_plainly, decode_speculatively
 from dflash_train.evaluate.static import NotStatic, StaticSessions
 from dflash_train.inference.differences import Difference, first_difference, is_greedy, require_finite
@@ -32,6 +36,7 @@ _TRIAL_TOKENS = 16
 class Prompt(NamedTuple):
     ids: list[int]
     answer: list[int]  # The data's own, if it has one.
+    category: str | None = None
 
     @classmethod
     def of_sample(cls, ids: list[int], mask: list[bool]) -> "Prompt":
@@ -72,6 +77,9 @@ class Evaluation:
     differences: list[Difference] = field(default_factory=list)
     faults: int = 0
     temperature: float = 0.0
+    #: Empty if no prompt has a category.
+    by_category: list[Group] = field(default_factory=list)
+    by_prompt_length: list[Group] = field(default_factory=list)
 
 
 def read_prompts(
@@ -84,8 +92,12 @@ def read_prompts(
     skip_bad_records: bool,
     rules: Rules = DEFAULT_RULES,
     tokenizer: Any = None,
+    category_column: str | None = None,
 ) -> Iterator[Prompt]:
-    """One prompt a record: all that comes before its first answer, or the whole of it if it has none."""
+    """One prompt a record: all that comes before its first answer, or the whole of it if it has none.
+
+    Without a `category_column`, its category is the record's ``category``, or else which of the files has it.
+    """
     chat = functools.cache(make_chat)
 
     def convert(value: Any) -> Prompt:
@@ -100,12 +112,17 @@ def read_prompts(
             raise BadRecord(
                 f"its prompt has {len(prompt.ids):,} tokens; the target takes 1 to {context - 1:,}"
             )
-        return prompt
+        category = fields_of(value, "a record").get(plain_name(category_column or "category"))
+        return prompt if category in (None, "") else prompt._replace(category=str(category))
 
-    for _, prompt in convert_records(
-        files, convert, report, skip_bad_records=skip_bad_records, read=rules.read
-    ):
-        yield prompt
+    by_file = len(files) > 1 and not category_column
+    common = os.path.commonpath([path.absolute().parent for path in files]) if by_file else None
+    for path in files:
+        name = os.path.relpath(path, common) if by_file else None
+        for _, prompt in convert_records(
+            [path], convert, report, skip_bad_records=skip_bad_records, read=rules.read
+        ):
+            yield prompt._replace(category=prompt.category or name)
 
 
 def _first_prompt(conversation: Conversation, chat: ChatFormat, context: int) -> Prompt:
@@ -143,10 +160,12 @@ def evaluate(
     tell: Callable[[str], None] = lambda text: None,
     temperature: float = 0.0,
     seed: int = 0,
+    categories: Sequence[str | None] = (),
 ) -> Evaluation:
     """Decodes each (prompt, most new tokens) with the drafter and without, in turn, and compares.
 
     The `cache` "auto" is static on a GPU if the target allows. On a CPU a growing one is faster.
+    `categories` has one entry a prompt.
     """
     block_size, on_gpu = drafter.config.block_size, target.device.type == "cuda"
     static, drafted, plain, differences = None, [], [], []
@@ -178,17 +197,16 @@ def evaluate(
     rounds = [count for result in drafted for count in result.rounds]
     if not rounds or not any(result.rounds for result in plain):
         raise UserError("every answer ended with its first token, so nothing was drafted")
-    speed, plain_speed = (
-        sum(sum(result.rounds) for result in results) / sum(result.seconds for result in results)
-        for results in (drafted, plain)
-    )
+    speed, plain_speed = tokens_per_second(drafted), tokens_per_second(plain)
+    named = [(index, name or "(none)") for index, name in enumerate(categories)] if any(categories) else []
+    lengths = sorted((len(ids), index) for index, (ids, _) in enumerate(prompts))
     mismatched = (
         0
         if sampler
         else sum(ours.tokens != theirs.tokens for ours, theirs in zip(drafted, plain, strict=True))
     )
     return Evaluation(
-        acceptance_length=fmean(fmean(result.rounds) for result in drafted if result.rounds),
+        acceptance_length=acceptance_length(drafted),
         acceptance_by_position=[fmean(count > slot for count in rounds) for slot in range(1, block_size)],
         speedup=speed / plain_speed,
         matches_greedy=None if sampler else not mismatched,
@@ -205,4 +223,6 @@ def evaluate(
         differences=differences,
         faults=sum(not difference.near_tie for difference in differences),
         temperature=temperature,
+        by_category=grouped(named, drafted, plain),
+        by_prompt_length=grouped([(index, length_range(size)) for size, index in lengths], drafted, plain),
     )

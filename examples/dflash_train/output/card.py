@@ -136,7 +136,7 @@ def updated(
     """
     card = _parsed(text)
     earlier, lines = _facts(card), card.text.split("\n")
-    on_hub = None if Path(run.target.model or "/").is_absolute() else run.target.model
+    on_hub = run.target.hub_name
     named = card.data.get("base_model")
     if run.output.base_model or named is None or (on_hub and named == earlier.get("target")):
         named = card.data["base_model"] = run.output.base_model or on_hub

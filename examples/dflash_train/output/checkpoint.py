@@ -22,6 +22,8 @@ from dflash_train.drafter.model import from_published, to_published
 from dflash_train.errors import UserError
 from dflash_train.files import file_checksum, new_folder, write_json
 from dflash_train.optimiser import STATE_KINDS, ShardedAdamW
+from dflash_train.output.folder import RunFolder
+from dflash_train.output.metrics import Record, read_records
 
 FORMAT_VERSION = 2
 _FILES = {"state.json", *(f"{kind}.safetensors" for kind in STATE_KINDS)}
@@ -52,9 +54,13 @@ def _json_checksum(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
 
 
+def _step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
 def newest_first(root: Path) -> list[Path]:
     folders = [path for path in root.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(folders, key=lambda path: -int(path.name.removeprefix("step-")))
+    return sorted(folders, key=_step_of, reverse=True)
 
 
 def save(
@@ -86,9 +92,26 @@ def save(
         write_json(staging / "state.json", {**state, "checksum": _json_checksum(state)})
 
 
-def prune(root: Path, keep: int) -> None:
+def best(run: RunFolder) -> Record | None:
+    """The record of the checkpoint with the highest held-out acceptance. Of equals, the lowest loss wins."""
+    kept = set(map(_step_of, newest_first(run.checkpoints)))
+    scored = (
+        record
+        for record in read_records(run)
+        if record["step"] in kept
+        and None not in (record.get("held_out_acceptance"), record.get("held_out_loss"))
+    )
+    return max(
+        scored, key=lambda record: (record["held_out_acceptance"], -record["held_out_loss"]), default=None
+    )
+
+
+def prune(run: RunFolder, keep: int, keep_best: bool) -> None:
     """Remove all but the newest `keep`. One that the user has linked, or put files into, stays."""
-    for folder in newest_first(root)[keep:]:
+    older = newest_first(run.checkpoints)[keep:]
+    if older and keep_best and (record := best(run)):
+        older = [folder for folder in older if _step_of(folder) != record["step"]]
+    for folder in older:
         if not folder.is_symlink() and {path.name for path in folder.iterdir()} <= _FILES:
             shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
 
@@ -135,8 +158,15 @@ def find_latest(
     return None
 
 
-def choose(root: Path, choice: str, tell: Callable[[str], None]) -> Checkpoint:
-    """For its weights alone: the checkpoint that `choice` names, which is "latest", a step or a folder."""
+def choose(run: RunFolder, choice: str, tell: Callable[[str], None]) -> Checkpoint:
+    """For its weights alone: the checkpoint that `choice` names: "latest", "best", a step or a folder."""
+    root = run.checkpoints
+    if choice == "best":
+        if not (record := best(run)):
+            raise UserError(
+                f"no checkpoint in {root} is of a step with a held-out pass, so none is known to be the best"
+            )
+        choice = str(record["step"])
     if choice == "latest":
         if found := find_latest(root, tell, ["weights"]):
             return found

@@ -15,18 +15,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from dflash_train.config import OutputConfig
 from dflash_train.files import write_atomically
 from dflash_train.output.folder import RunFolder
+from dflash_train.output.plot import png_of
 
 Record = dict[str, Any]
 
 _SECONDS_BETWEEN_PLOTS = 300
-_PANELS = {
-    "loss": ("loss", "held_out_loss"),
-    "acceptance at random anchors": ("acceptance", "held_out_acceptance"),
-    "tokens/s": ("tokens_per_second",),
-    "learning rate": ("learning_rate",),
-    "utilisation": ("target_utilisation", "drafter_utilisation"),
-    "rows ready in a drafter's queue": ("queue_depth",),
-}
 
 
 def _lines(path: Path) -> Iterator[tuple[Record, int]]:
@@ -115,31 +108,5 @@ class MetricsLog:
 
     def plot(self) -> None:
         self._plotted = time.monotonic()
-        if not self._output.plot:
-            return
-        from matplotlib.figure import Figure
-
-        series: dict[str, list[tuple[int, float]]] = {key: [] for keys in _PANELS.values() for key in keys}
-        for record, _ in _lines(self._folder.metrics):
-            for key, points in series.items():
-                if record.get(key) is not None:
-                    points.append((record["step"], record[key]))
-        figure = Figure(figsize=(13, 7))
-        figure.subplots_adjust(left=0.06, right=0.98, bottom=0.08, top=0.95, wspace=0.25, hspace=0.32)
-        for axes, (title, keys) in zip(figure.subplots(2, 3).flat, _PANELS.items(), strict=True):
-            axes.set(title=title, xlabel="step")
-            for key in keys:
-                if series[key]:
-                    style = "o-" if key.startswith("held_out") else "-"
-                    axes.plot(
-                        *zip(*series[key], strict=True),
-                        style,
-                        label=key.replace("_", " "),
-                        linewidth=1,
-                        markersize=3,
-                    )
-            if len(axes.lines) > 1:
-                axes.legend(loc="best")
-        image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=100)
-        write_atomically(self._folder.plot, image.getvalue())
+        if self._output.plot:
+            write_atomically(self._folder.plot, png_of(read_records(self._folder)))

@@ -26,6 +26,7 @@ from dflash_train.migrations import former_weights
 from dflash_train.output import checkpoint
 from dflash_train.output.folder import RunFolder
 from dflash_train.output.publishing import check_replaceable
+from dflash_train.output.tracking import import_wandb
 from dflash_train.target.identity import Identity, difference, identify, weights_digest
 from dflash_train.target.loading import check_loadable, check_tappable, load_text_config, load_tokenizer
 from dflash_train.target.serving import serving_warning
@@ -63,6 +64,8 @@ def check(
     by_flex = [uses_flex(run.runtime, device) for device in placement.drafters]
     if world.is_leader and folder.holds_results() and not resume:
         raise UserError(f"{folder.path} already holds a run; add --resume, or choose another --output")
+    if world.is_leader and run.output.wandb_project:
+        import_wandb()
     folder.check_own()
     check_replaceable(folder.drafter, folder)
     target, tokenizer = load_text_config(run.target), load_tokenizer(run.target)

@@ -16,12 +16,13 @@ from safetensors import SafetensorError
 from dflash_train.config import RunConfig
 from dflash_train.devices import Placement, place
 from dflash_train.devices.processes import World, joined, local_rank_and_size
-from dflash_train.display import Display
+from dflash_train.display import Display, Pace
 from dflash_train.errors import UserError
 from dflash_train.output import checkpoint
 from dflash_train.output.folder import RunFolder
 from dflash_train.output.metrics import MetricsLog, Record
 from dflash_train.output.publishing import publish
+from dflash_train.output.tracking import tracking
 from dflash_train.training import preflight
 from dflash_train.training.signals import catching_signals
 from dflash_train.training.steps import Step, Trainer
@@ -58,6 +59,7 @@ class _Session:
         self._skipped = self._skipped_in_a_row = 0
         self._is_finite = True
         self._log: MetricsLog | None = None
+        self._track: Callable[[Record], None] = lambda record: None
         self._saved_at, self._overdue = time.monotonic(), False
         #: Older checkpoints stay until a later step shows that the newest one's weights had not diverged.
         self._awaits_proof = False
@@ -74,6 +76,7 @@ class _Session:
         self._trainer = Trainer(
             run, start.drafter, weights, corpus, placement, world, display.tell, untrained
         )
+        self._pace = Pace(self._trainer.schedule.steps)
         if start.resumed:
             self._trainer.optimiser.restore(start.resumed.states(), start.resumed.updates)
 
@@ -89,6 +92,10 @@ class _Session:
                     if self._start.resumed:
                         checkpoint.set_aside_newer(self._folder.checkpoints, self._start.resumed)
                     self._log = stack.enter_context(closing(MetricsLog(self._folder, self._run.output, done)))
+                if self._run.output.wandb_project:
+                    self._track = stack.enter_context(
+                        tracking(self._run, self._folder, done, self._display.tell)
+                    )
             stopped_by = 0
             with (
                 self._display.progress("compiling", steps, done) as update,
@@ -124,6 +131,11 @@ class _Session:
             self._display.tell(f"Stopped after step {done}. Continue with --resume.")
             return 128 + stopped_by
         self._display.tell(f"Finished {steps:,} steps. The drafter is in {self._folder.drafter}.")
+        if (best := checkpoint.best(self._folder)) and best["step"] != steps:
+            self._display.tell(
+                f"The checkpoint of step {best['step']} did better on held-out data, with an acceptance of "
+                f"{best['held_out_acceptance']:.2f}. `eval` and `export` take it with --checkpoint best."
+            )
         if arguments := self._run.data.template_args:
             quoted = shlex.quote(json.dumps(arguments, default=str))
             self._display.tell(f"Serve it as it was trained, with --default-chat-template-kwargs {quoted}")
@@ -142,9 +154,12 @@ class _Session:
             )
 
     def _note(self, record: Record) -> Record:
+        if (left := self._pace.seconds_left(record["step"])) is not None:
+            record["seconds_left"] = left
         if self._log:
             with self._writing():
                 self._log.write(record)
+        self._track(record)
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if record["skipped"] else 0
         self._skipped += record["skipped"]
         self._is_finite = not record["skipped"] and math.isfinite(record.get("held_out_loss", 0))
@@ -181,7 +196,8 @@ class _Session:
         self._awaits_proof = False
         if self._log:
             with self._writing():
-                checkpoint.prune(self._folder.checkpoints, self._run.output.keep_checkpoints)
+                output = self._run.output
+                checkpoint.prune(self._folder, output.keep_checkpoints, output.keep_best)
 
     def _export(self, step: int) -> None:
         if self._log:

@@ -20,6 +20,7 @@ from dflash_train.errors import UserError
 from dflash_train.optimiser import ShardedAdamW, learning_rate
 from dflash_train.optimiser.copies import find_stale
 from dflash_train.output.metrics import Record
+from dflash_train.output.plot import AT_POSITION
 from dflash_train.target.loading import check_bare_head, frozen_tables, load_target, output_scale
 from dflash_train.target.tapping import TappedTarget, truncate
 from dflash_train.training.balance import Survey, advise
@@ -40,6 +41,7 @@ class Step:
     #: The gradient's norm, the step's `Totals`, and the held-out ones if there are any.
     values: Tensor
     arrived: Mark
+    block_size: int
     timeout: float = math.inf
 
     def record(self) -> Record:
@@ -47,13 +49,16 @@ class Step:
         self.arrived.hold_host(self.timeout)
         norm, *sums = self.values.tolist()
         record: Record = {"step": self.number}
-        size = len(Totals._fields)
+        size = Totals.size(self.block_size)
         for prefix, part in (("", sums[:size]), ("held_out_", sums[size:])):
             if part:
-                totals = Totals(*part)
+                totals = Totals.of(part)
                 record |= {
                     f"{prefix}{name}": getattr(totals, name) for name in ("loss", "accuracy", "acceptance")
                 }
+        if sums[size:]:
+            for position, blocks in enumerate(totals.accepted_up_to, 1):
+                record[f"{AT_POSITION}{position}"] = blocks / totals.blocks
         skipped = not (math.isfinite(norm) and math.isfinite(record["loss"]))
         return record | {"grad_norm": norm, "skipped": skipped} | self.known
 
@@ -73,6 +78,7 @@ class Trainer:
         """The final norm of `untrained` weights is first scaled to suit the target's head."""
         self.schedule = Schedule(run, corpus)
         self._run, self._placement, self._world, self._tell = run, placement, world, tell
+        self._block_size = config.block_size
         self._carried_seconds = {"target": 0.0, "drafter": 0.0}
         dtype = compute_dtype(run.runtime, placement.drafters)
         with explaining_out_of_memory("loading the target", TARGET_REMEDIES):
@@ -174,7 +180,8 @@ class Trainer:
                     pipeline.take_usage()  # The held-out pass is no part of the next step's figures.
                     clock = time.perf_counter()
                 on_host = torch.cat(values).to("cpu", non_blocking=True)
-                yield Step(job.step, known, on_host, Mark(totals.device), self._run.runtime.timeout)
+                arrived = Mark(totals.device)
+                yield Step(job.step, known, on_host, arrived, self._block_size, self._run.runtime.timeout)
 
     def _totals(self) -> Tensor:
         device = self.replicas[0].device
