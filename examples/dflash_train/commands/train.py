@@ -57,7 +57,12 @@ def add_parser(subparsers: Any) -> None:
     options.add_weights_argument(parser, dest="data.round_weights", default=argparse.SUPPRESS)
     setting("--skip-bad-records", "data.skip_bad_records", "count bad records and go on", action="store_true")
     setting("--init-from", "drafter.init_from", "fine-tune this drafter folder", metavar="DIR")
-    setting("--target-devices", "runtime.target_devices", "one entry a thread: cuda:0,cuda:1", **devices)
+    setting(
+        "--target-devices",
+        "runtime.target_devices",
+        "one entry a thread: cuda:0,cuda:1; or split: cuda:0+cuda:1",
+        **devices,
+    )
     setting("--drafter-devices", "runtime.drafter_devices", "one entry a thread: cpu:0,cpu:1", **devices)
     setting("--max-steps", "train.max_steps", "the length of the run and its schedule", metavar="N", type=int)
     setting("--seed", "train.seed", "seeds the weights, the order and the anchors", metavar="N", type=int)

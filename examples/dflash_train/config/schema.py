@@ -149,6 +149,7 @@ class TrainConfig:
 class RuntimeConfig:
     """Where and how the work is done. Beyond rounding, nothing here changes the losses."""
 
+    #: An entry such as ``cuda:0+cuda:1`` splits a target over those devices, and has a thread for each.
     target_devices: Devices = ()
     drafter_devices: Devices = ()
     #: "auto" is bfloat16 on a GPU and float32 on a CPU. Master weights and moments are always float32.
@@ -185,7 +186,7 @@ class RuntimeConfig:
     @property
     def streams_are_shared(self) -> bool:
         """torch hands out a device's 32 streams in turn, so further threads get one that is in use."""
-        return len(self.target_devices) + len(self.drafter_devices) > 32
+        return sum(1 + entry.count("+") for entry in self.target_devices + self.drafter_devices) > 32
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -234,8 +235,11 @@ class RunConfig:
             raise UserError("runtime.drafter_graphs and reduce-overhead both record CUDA graphs; choose one")
         if self.runtime.drafter_graphs and self.runtime.streams_are_shared:
             raise UserError("runtime.drafter_graphs needs a stream for each thread, so at most 32 threads")
-        for key in ("target_devices", "drafter_devices"):
-            for name in getattr(self.runtime, key):
+        if self.runtime.target_packing and any("+" in entry for entry in self.runtime.target_devices):
+            raise UserError("a split target reads one document at a time; unset runtime.target_packing")
+        stages = [name for entry in self.runtime.target_devices for name in entry.split("+")]
+        for key, names in (("target_devices", stages), ("drafter_devices", self.runtime.drafter_devices)):
+            for name in names:
                 if not re.fullmatch(r"cpu(:[1-9]?[0-9])?|cuda(:(0|[1-9][0-9]*))?", name):
                     raise UserError(
                         f"runtime.{key}: {name!r} is not a device; use cuda, cuda:N, cpu, or cpu:0 to cpu:99"

@@ -23,6 +23,8 @@ def check_links(placement: Placement, world: World, hand_over: Callable[[Tensor,
     targets, drafters = (list(dict.fromkeys(role)) for role in (placement.targets, placement.drafters))
     links = [(*pair, hand_over) for pair in product(targets, drafters)]
     links += [(*pair, transfer) for pair in permutations(drafters, 2)]
+    stages = (pair for chain in placement.chains for pair in permutations(chain, 2))
+    links += [(*pair, transfer) for pair in dict.fromkeys(stages)]
     # Whole numbers, which add up exactly. Each link gets others, so that no memory holds them already.
     pattern = torch.randint(1, 1 << 12, (_VALUES,), generator=torch.Generator().manual_seed(0)).float()
     for number, (source, destination, send) in enumerate(links):

@@ -6,7 +6,7 @@ attention or through the recurrent state of a linear-attention layer. With `pack
 
 import copy
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from dflash_train.config import RunConfig
 from dflash_train.devices import frozen_on, transfer, upload
 from dflash_train.devices.compiling import allow_recompiles_per_device
 from dflash_train.devices.graphs import LAUNCH_BOUND_SIZE
+from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.replica import Features
 from dflash_train.drafter.rows import Ints, Row, round_up
 from dflash_train.target.graphs import Graphs
@@ -31,6 +32,8 @@ from dflash_train.target.packing import CannotPack, Packer
 #: On a GPU, lengths are padded to a multiple of this, so that the target meets few shapes.
 LENGTH_STEP = 128
 _ATTENTION = "right_padded_sdpa"
+#: By their ids, the tensors of a module that go to another device than the rest.
+_Places = Mapping[int, torch.device]
 
 
 class _LastTapReached(Exception):
@@ -66,6 +69,11 @@ def _mask_unless_causal(*, kv_length: int, local_size: int | None = None, **argu
     return sdpa_mask(kv_length=kv_length, local_size=local_size, **arguments)
 
 
+def layers_run(run: RunConfig, drafter: DrafterConfig) -> int:
+    """How many of the target's layers training needs."""
+    return drafter.num_target_layers if run.train.distillation else max(drafter.target_layer_ids) + 1
+
+
 def truncate(model: Any, taps: Sequence[int], whole: bool = False) -> Any:
     """Take `model` apart: its decoder, with hooks on the `taps` and, unless `whole`, no later layer."""
     layers = decoder_layers(model)
@@ -82,13 +90,23 @@ def truncate(model: Any, taps: Sequence[int], whole: bool = False) -> Any:
     return decoder
 
 
-def _copy_to(decoder: nn.Module, device: torch.device) -> Any:
-    """A copy whose tensors go straight to `device`, and are shared with `decoder` if they are there."""
+def copy_to(module: nn.Module, device: torch.device, elsewhere: _Places | None = None) -> Any:
+    """A copy whose tensors go straight to `device`, and are shared with `module` if they are there."""
+
+    def placed(tensor: Tensor) -> Tensor:
+        return frozen_on(tensor, (elsewhere or {}).get(id(tensor), device))
+
     moved: dict[int, Any] = {
-        id(weight): nn.Parameter(frozen_on(weight, device), False) for weight in decoder.parameters()
+        id(weight): nn.Parameter(placed(weight), False) for weight in module.parameters()
     }
-    moved |= {id(buffer): frozen_on(buffer, device) for buffer in decoder.buffers()}
-    return copy.deepcopy(decoder, moved)
+    moved |= {id(buffer): placed(buffer) for buffer in module.buffers()}
+    return copy.deepcopy(module, moved)
+
+
+def agree(found: Tensor, expected: Tensor) -> bool:
+    """Whether two sets of states [S, N] differ by no more than rounding could explain."""
+    errors = (found - expected).float().norm(dim=1) / expected.float().norm(dim=1)
+    return bool(errors.mean() < torch.finfo(found.dtype).eps ** 0.5)
 
 
 @contextmanager
@@ -103,9 +121,18 @@ def _refusing_failed_compiles() -> Iterator[None]:
 class TappedTarget:
     """A truncated target on one device, for any number of threads."""
 
-    def __init__(self, decoder: nn.Module, taps: Sequence[int], device: torch.device, run: RunConfig) -> None:
+    def __init__(
+        self,
+        decoder: nn.Module,
+        taps: Sequence[int],
+        device: torch.device,
+        run: RunConfig,
+        elsewhere: _Places | None = None,
+    ) -> None:
         self.device = device
-        self._decoder = _copy_to(decoder, device)
+        #: All that it computes on.
+        self.devices: tuple[torch.device, ...] = (device,)
+        self._decoder = copy_to(decoder, device, elsewhere)
         self._embedding = self._decoder.get_input_embeddings().weight
         self._taps = taps
         # A target with learned positions has none past its limit, not even for padding.
@@ -209,10 +236,8 @@ class TappedTarget:
     def _check_packed(self, documents: Sequence[Ints], alone: Sequence[Tensor]) -> None:
         packed = torch.zeros_like(torch.cat(list(alone)))
         self._tap(documents, packed)
-        for found, expected in zip(packed.split(list(map(len, alone))), alone, strict=True):
-            errors = (found - expected).float().norm(dim=1) / expected.float().norm(dim=1)
-            if not errors.mean() < torch.finfo(packed.dtype).eps ** 0.5:
-                raise CannotPack("a document then gets other states than it gets alone")
+        if not all(map(agree, packed.split(list(map(len, alone))), alone)):
+            raise CannotPack("a document then gets other states than it gets alone")
 
     def _compile(self, *kinds: str) -> list[nn.Module]:
         allow_recompiles_per_device()

@@ -68,10 +68,10 @@ def advise(work: Work, placement: Placement) -> str:
         f"The {waiting} are waiting for the {slower}: a step takes the targets {1000 * target:,.0f} ms "
         f"and the drafters {1000 * drafter:,.0f} ms."
     )
-    if shared := [str(device) for device in targets if device in drafters]:
+    if shared := [str(device) for device in placement.target_devices if device in drafters]:
         return f"{found} They share {', '.join(shared)}; a further device would best go to the {slower}."
     devices = targets + drafters
-    if len({device.type for device in devices}) > 1:
+    if any(placement.later_stages) or len({device.type for device in devices}) > 1:
         return f"{found} A further device would best go to the {slower}."
     seconds = {split: max(work.seconds(split, len(devices) - split)) for split in range(1, len(devices))}
     best = min(seconds, key=seconds.__getitem__)

@@ -13,6 +13,7 @@ from dflash_train.data.chat import template
 from dflash_train.devices import Placement, compute_dtype, explaining_out_of_memory
 from dflash_train.devices.links import check_links
 from dflash_train.devices.memory import require_memory
+from dflash_train.devices.placement import chain_name
 from dflash_train.devices.processes import World
 from dflash_train.display import Display
 from dflash_train.drafter import export, fp8
@@ -30,7 +31,7 @@ from dflash_train.output.tracking import import_wandb
 from dflash_train.target.identity import Identity, difference, identify, weights_digest
 from dflash_train.target.loading import check_loadable, check_tappable, load_text_config, load_tokenizer
 from dflash_train.target.serving import serving_warning
-from dflash_train.target.tapping import hand_over
+from dflash_train.target.tapping import hand_over, layers_run
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,11 @@ def check(
                 f"give {list(drafter.served_taps)}, not {list(drafter.target_layer_ids)}"
             )
     drafter.check_fits(target)
+    if len(longest := max(placement.chains, key=len)) > (layers := layers_run(run, drafter)):
+        raise UserError(
+            f"runtime.target_devices: {chain_name(longest)} has more devices than the {layers} layers that "
+            "the target runs"
+        )
     if any(by_flex) and drafter.head_dim < 16:
         raise UserError(
             "flex_attention needs a drafter.head_dim of 16 or more; or set runtime.attention=dense"

@@ -45,7 +45,8 @@ def train(run: RunConfig, folder: RunFolder, *, resume: bool) -> int:
 
 def _share_cores(placement: Placement) -> None:
     """Each CPU worker would otherwise start a full set of OpenMP threads."""
-    workers = sum(device.type == "cpu" for device in placement.targets + placement.drafters)
+    workers = sum(any(device.type == "cpu" for device in chain) for chain in placement.chains)
+    workers += sum(device.type == "cpu" for device in placement.drafters)
     if workers and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(-(-torch.get_num_threads() // workers))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from dflash_train.config import RunConfig
 from dflash_train.corpus import Corpus
 from dflash_train.devices import Mark, Placement, compute_dtype, explaining_out_of_memory, frozen_on, moved
+from dflash_train.devices.placement import Chain, chain_name
 from dflash_train.devices.processes import World
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.objective import Totals
@@ -22,7 +23,8 @@ from dflash_train.optimiser.copies import find_stale
 from dflash_train.output.metrics import Record
 from dflash_train.output.plot import AT_POSITION
 from dflash_train.target.loading import check_bare_head, frozen_tables, load_target, output_scale
-from dflash_train.target.tapping import TappedTarget, truncate
+from dflash_train.target.stages import SplitTarget
+from dflash_train.target.tapping import TappedTarget, layers_run, truncate
 from dflash_train.training.balance import Survey, advise
 from dflash_train.training.schedule import Schedule
 from dflash_train.training.threads import DRAFTER_REMEDIES, TARGET_REMEDIES, Pipeline
@@ -90,14 +92,10 @@ class Trainer:
             if distils := run.train.distillation > 0:
                 check_bare_head(model)
             decoder = truncate(model, config.target_layer_ids, whole=distils)
-            layers = config.num_target_layers if distils else max(config.target_layer_ids) + 1
-            targets = {}
-            for device in dict.fromkeys(placement.targets):
-                tell(f"Setting up the target's first {layers} layers on {device}.")
-                targets[device] = TappedTarget(decoder, config.target_layer_ids, device, run)
-                if reason := targets[device].unpacked_because:
-                    tell(f"It reads one document at a time, since {reason}.")
-            self.targets = [targets[device] for device in placement.targets]
+            targets = {
+                chain: self._set_up(decoder, config, chain) for chain in dict.fromkeys(placement.chains)
+            }
+            self.targets = [targets[chain] for chain in placement.chains]
         with explaining_out_of_memory("setting up the drafters", DRAFTER_REMEDIES):
             graphed = [device for device in placement.drafters if uses_graphs(run.runtime, config, device)]
             self.optimiser = ShardedAdamW(run, weights, placement.drafters, dtype, world, graphed)
@@ -127,12 +125,26 @@ class Trainer:
                 "so this step was not saved; earlier checkpoints are untouched"
             )
 
+    def _set_up(self, decoder: Any, config: DrafterConfig, chain: Chain) -> TappedTarget:
+        run, taps = self._run, config.target_layer_ids
+        self._tell(f"Setting up the target's first {layers_run(run, config)} layers on {chain_name(chain)}.")
+        if len(chain) > 1:
+            split = SplitTarget(decoder, taps, chain, run)
+            for device, layers in split.stages.items():
+                self._tell(f"  {device}: layers {layers[0]} to {layers[-1]}")
+            return split
+        target = TappedTarget(decoder, taps, chain[0], run)
+        if reason := target.unpacked_because:
+            self._tell(f"It reads one document at a time, since {reason}.")
+        return target
+
     def _load_target(self) -> Any:
         # Through host memory, so that layers past the last tap never reach a GPU. Random weights have no
-        # file to come from, and are drawn far sooner on a GPU.
-        device = self._placement.targets[0] if self._run.target.random else "cpu"
+        # file to come from, and are drawn far sooner on a GPU, if they fit on one.
+        first, *later = self._placement.chains[0]
+        device = first if self._run.target.random and not later else "cpu"
         return load_target(
-            self._run.target, device, compute_dtype(self._run.runtime, self._placement.targets)
+            self._run.target, device, compute_dtype(self._run.runtime, self._placement.target_devices)
         )
 
     def steps(self, after: int = 0) -> Generator[Step, None, None]:

@@ -26,7 +26,10 @@ from dflash_train.target.tapping import TappedTarget
 from dflash_train.training.schedule import Job, RowPlan, Schedule
 from dflash_train.training.usage import Meter, Usage
 
-TARGET_REMEDIES = "lower data.max_length, or keep runtime.target_devices and runtime.drafter_devices apart"
+TARGET_REMEDIES = (
+    "lower data.max_length, keep runtime.target_devices and runtime.drafter_devices apart, or split the "
+    "target over more GPUs, as in --target-devices cuda:0+cuda:1"
+)
 DRAFTER_REMEDIES = (
     "lower train.anchors (and runtime.row_anchors), runtime.loss_chunk, runtime.queue_depth or "
     "data.max_length, set runtime.drafter_graphs=false, or spread runtime.drafter_devices over more GPUs"
@@ -86,8 +89,9 @@ class Pipeline:
         self._threads: list[threading.Thread] = []
 
     def __enter__(self) -> "Pipeline":
-        workers: list[TappedTarget | Replica] = [*self._targets, *self._replicas]
-        self._origins = {worker.device: Mark(worker.device) for worker in workers}
+        devices = [device for target in self._targets for device in target.devices]
+        devices += [replica.device for replica in self._replicas]
+        self._origins = {device: Mark(device) for device in devices}
         for origin in self._origins.values():
             origin.hold_host(self._timeout)  # Weights and buffers were made on the caller's streams.
         for index in range(len(self._targets)):
@@ -182,7 +186,9 @@ class Pipeline:
         target = self._targets[index]
         with ExitStack() as streams:
             # A copy to another GPU also takes its turn on that GPU's current stream, so own one there too.
-            for device in {replica.device for replica in self._replicas} - {target.device}:
+            for device in {*target.devices, *(replica.device for replica in self._replicas)} - {
+                target.device
+            }:
                 streams.enter_context(own_stream(device))
             streams.enter_context(own_stream(target.device))
             meter = Meter(target.device, self._origins[target.device], self._timeout)
