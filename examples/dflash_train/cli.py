@@ -34,14 +34,14 @@ class _Version(argparse.Action):
 
 
 def _parser() -> argparse.ArgumentParser:
-    from dflash_train.commands import check_data, evaluate, export, regenerate, train
+    from dflash_train.commands import check_data, evaluate, export, plan, regenerate, train
 
     parser = _Parser(
         prog="dflash-train", description="Train and evaluate DFlash speculative-decoding drafters."
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, check_data, regenerate, evaluate, export):
+    for command in (train, plan, check_data, regenerate, evaluate, export):
         command.add_parser(subparsers)
     return parser
 

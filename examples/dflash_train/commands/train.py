@@ -3,7 +3,7 @@
 import argparse
 import os
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, get_args
 
@@ -20,10 +20,13 @@ def _comma_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",")]
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "train", help="train a drafter", description="Train a DFlash drafter against a frozen target."
-    )
+def _setting(parser: argparse.ArgumentParser, flag: str, name: str, description: str, **details: Any) -> None:
+    parser.add_argument(flag, dest=name, default=argparse.SUPPRESS, help=description, **details)
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    """What is trained, on what and for how long. `plan` takes these too."""
+    setting = partial(_setting, parser)
     base = parser.add_mutually_exclusive_group()
     base.add_argument(
         "--preset", metavar="NAME", help=f"built-in settings: {', '.join(config.preset_names())}"
@@ -35,19 +38,7 @@ def add_parser(subparsers: Any) -> None:
         choices=_RECIPES,
         help="1: the DFlash paper's; 2: DFlash 2, D-PACE and Muon (default: the file's or preset's, else 2)",
     )
-    parser.add_argument(
-        "--output", metavar="DIR", type=options.output_folder, help="the run's folder (default: runs/NAME)"
-    )
-    parser.add_argument(
-        "--resume", action="store_true", help="continue the run in DIR from its last checkpoint"
-    )
-
-    def setting(flag: str, name: str, description: str, **details: Any) -> None:
-        parser.add_argument(flag, dest=name, default=argparse.SUPPRESS, help=description, **details)
-
-    devices = {"metavar": "LIST", "type": _comma_list}
     options.add_target_arguments(parser, default="the preset's or file's")
-    setting("--base-model", "output.base_model", "the target's Hub name, for the model card", metavar="ID")
     setting(
         "--data", "data.files", "files, folders or Hub data sets", metavar="FILE", nargs="+", action="extend"
     )
@@ -57,6 +48,27 @@ def add_parser(subparsers: Any) -> None:
     options.add_weights_argument(parser, dest="data.round_weights", default=argparse.SUPPRESS)
     setting("--skip-bad-records", "data.skip_bad_records", "count bad records and go on", action="store_true")
     setting("--init-from", "drafter.init_from", "fine-tune this drafter folder", metavar="DIR")
+    setting("--max-steps", "train.max_steps", "the length of the run and its schedule", metavar="N", type=int)
+    setting("--keep-checkpoints", "output.keep_checkpoints", "checkpoints to keep", metavar="K", type=int)
+    parser.add_argument(
+        "--set", metavar="TABLE.KEY=VALUE", action="append", default=[], help="any setting of the config file"
+    )
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "train", help="train a drafter", description="Train a DFlash drafter against a frozen target."
+    )
+    add_job_arguments(parser)
+    setting = partial(_setting, parser)
+    parser.add_argument(
+        "--output", metavar="DIR", type=options.output_folder, help="the run's folder (default: runs/NAME)"
+    )
+    parser.add_argument(
+        "--resume", action="store_true", help="continue the run in DIR from its last checkpoint"
+    )
+    devices = {"metavar": "LIST", "type": _comma_list}
+    setting("--base-model", "output.base_model", "the target's Hub name, for the model card", metavar="ID")
     setting(
         "--target-devices",
         "runtime.target_devices",
@@ -64,25 +76,20 @@ def add_parser(subparsers: Any) -> None:
         **devices,
     )
     setting("--drafter-devices", "runtime.drafter_devices", "one entry a thread: cpu:0,cpu:1", **devices)
-    setting("--max-steps", "train.max_steps", "the length of the run and its schedule", metavar="N", type=int)
     setting("--seed", "train.seed", "seeds the weights, the order and the anchors", metavar="N", type=int)
     setting(
         "--checkpoint-every", "output.checkpoint_every", "steps between checkpoints", metavar="N", type=int
     )
-    setting("--keep-checkpoints", "output.keep_checkpoints", "checkpoints to keep", metavar="K", type=int)
     setting("--eval-every", "output.eval_every", "steps between held-out passes", metavar="N", type=int)
     setting("--wandb", "output.wandb_project", "also log to Weights & Biases", metavar="PROJECT")
     setting(
         "--compile-mode", "runtime.compile_mode", "for torch.compile", choices=get_args(config.CompileMode)
     )
     setting("--no-threadsafe", "runtime.threadsafe", "skip torch_threadsafe.install()", action="store_false")
-    parser.add_argument(
-        "--set", metavar="TABLE.KEY=VALUE", action="append", default=[], help="any setting of the config file"
-    )
     parser.set_defaults(run=run)
 
 
-def resolve(args: argparse.Namespace) -> tuple[RunConfig, RunFolder]:
+def resolve(args: argparse.Namespace, needs_data: bool = True) -> tuple[RunConfig, RunFolder]:
     """The settings: flags over ``--set`` over the preset or file, or else over those of the resumed run."""
     name = args.preset or (args.config.stem if args.config else "dflash")
     folder = RunFolder(args.output or Path("runs", name))
@@ -104,7 +111,10 @@ def resolve(args: argparse.Namespace) -> tuple[RunConfig, RunFolder]:
             settings = folder.read_config().to_settings()
         else:
             settings = config.recipe_defaults(recipe or config.NEWEST_RECIPE, given)
-        return RunConfig.from_settings(reduce(config.merge, changes, settings))
+        settings = reduce(config.merge, changes, settings)
+        if not needs_data:
+            settings["data"] = {"builtin": "synthetic"} | settings.get("data", {})
+        return RunConfig.from_settings(settings)
 
     resolved = under(args.recipe)
     if earlier and not args.recipe:  # The same command goes on with the recipe that it meant at the time.

@@ -28,13 +28,15 @@ def explaining_out_of_memory(what: str, remedies: str) -> Iterator[None]:
         raise
 
 
+def capacity(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def require_memory(device: torch.device, needs: dict[str, int]) -> None:
     """Refuse what `device` could never hold. `needs` has bytes, by the settings that they follow from."""
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-    else:
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if (needed := sum(needs.values())) > total:
+    if (needed := sum(needs.values())) > (total := capacity(device)):
         raise UserError(
             f"the drafters need at least {needed / 2**30:,.0f} GiB on {device}, which has "
             f"{total / 2**30:,.0f}; lower {max(needs, key=needs.__getitem__)}"

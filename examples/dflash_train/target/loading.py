@@ -157,6 +157,13 @@ def _model_class(config: Any) -> Any:
     raise ValueError(f"its model_type, {config.model_type}, is not a causal language model")
 
 
+def build_hollow(target: TargetConfig) -> Any:
+    """The model on the meta device: its shapes, without its weights."""
+    config = load_config(target) if target.model else load_text_config(target)
+    with _loading("shapes", target), torch.device("meta"):
+        return _model_class(config).from_config(config, trust_remote_code=target.trust_remote_code)
+
+
 def load_target(
     target: TargetConfig, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
 ) -> Any:

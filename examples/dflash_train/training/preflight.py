@@ -1,10 +1,12 @@
 """Everything that can be refused before the target's weights load, and what the run then starts from."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dflash_train.config import RunConfig
@@ -12,7 +14,7 @@ from dflash_train.corpus import Corpus, load_corpus, matching_corpus
 from dflash_train.data.chat import template
 from dflash_train.devices import Placement, compute_dtype, explaining_out_of_memory
 from dflash_train.devices.links import check_links
-from dflash_train.devices.memory import require_memory
+from dflash_train.devices.memory import capacity, require_memory
 from dflash_train.devices.placement import chain_name
 from dflash_train.devices.processes import World
 from dflash_train.display import Display
@@ -31,6 +33,7 @@ from dflash_train.output.tracking import import_wandb
 from dflash_train.target.identity import Identity, difference, identify, weights_digest
 from dflash_train.target.loading import check_loadable, check_tappable, load_text_config, load_tokenizer
 from dflash_train.target.serving import serving_warning
+from dflash_train.target.sizes import size_of
 from dflash_train.target.tapping import hand_over, layers_run
 
 
@@ -82,27 +85,9 @@ def check(
     )
     if not resumed and run.data.rules > 1 and run.data.date is None and template.reads_date(tokenizer):
         run = replace(run, data=replace(run.data, date=template.today()))
-    init_from = None
-    if resumed:
-        drafter = resumed.drafter
-    elif run.drafter.init_from:
-        init_from = Path(run.drafter.init_from)
-        if RunFolder(init_from).settings.exists():
-            init_from = RunFolder(init_from).drafter
-        drafter = export.load_config(init_from, _refuse_unread)
-        display.tell(f"Fine-tuning {init_from}. Its own shape is used, whatever the drafter.* settings say.")
-        if not drafter.dflash2 and (added := DFlash2.asked_for(run.drafter)):
-            drafter = replace(drafter, dflash2=added)
-            display.tell(
-                "It gets the convolutions and the selector of DFlash 2, which start out changing nothing."
-            )
-    else:
-        drafter = DrafterConfig.for_target(run.drafter, target, tokenizer)
-        if drafter.target_layer_ids != drafter.served_taps:
-            raise UserError(
-                "drafter.target_layer_ids must rise, since the servers collect each layer once and in order: "
-                f"give {list(drafter.served_taps)}, not {list(drafter.target_layer_ids)}"
-            )
+    drafter, init_from = (
+        (resumed.drafter, None) if resumed else new_drafter(run, target, tokenizer, display.tell)
+    )
     drafter.check_fits(target)
     if len(longest := max(placement.chains, key=len)) > (layers := layers_run(run, drafter)):
         raise UserError(
@@ -141,6 +126,30 @@ def check(
     return start
 
 
+def new_drafter(
+    run: RunConfig, target: Any, tokenizer: Any, tell: Callable[[str], None]
+) -> tuple[DrafterConfig, Path | None]:
+    """The drafter that a new run trains, and the folder of its first weights if it is fine-tuned."""
+    init_from = None
+    if run.drafter.init_from:
+        init_from = Path(run.drafter.init_from)
+        if RunFolder(init_from).settings.exists():
+            init_from = RunFolder(init_from).drafter
+        drafter = export.load_config(init_from, _refuse_unread)
+        tell(f"Fine-tuning {init_from}. Its own shape is used, whatever the drafter.* settings say.")
+        if not drafter.dflash2 and (added := DFlash2.asked_for(run.drafter)):
+            drafter = replace(drafter, dflash2=added)
+            tell("It gets the convolutions and the selector of DFlash 2, which start out changing nothing.")
+    else:
+        drafter = DrafterConfig.for_target(run.drafter, target, tokenizer)
+        if drafter.target_layer_ids != drafter.served_taps:
+            raise UserError(
+                "drafter.target_layer_ids must rise, since the servers collect each layer once and in order: "
+                f"give {list(drafter.served_taps)}, not {list(drafter.target_layer_ids)}"
+            )
+    return drafter, init_from
+
+
 def _refuse_unread(names: str) -> None:
     raise UserError(
         f"--init-from: its config.json has {names}, which the trainer does not implement and the new drafter "
@@ -154,6 +163,7 @@ def _check_memory(run: RunConfig, drafter: DrafterConfig, placement: Placement) 
     parameters, devices = sum(map(math.prod, weight_shapes(drafter).values())), set(placement.drafters)
     slots = min(run.row_anchors, run.row_tokens) * drafter.block_size
     row = run.row_tokens * drafter.tapped_size + run.row_anchors * drafter.hidden_size
+    drafting = {}
     for device in devices:
         threads = placement.drafters.count(device)
         state, buffers = 12 * parameters // len(devices), size * threads * run.runtime.queue_depth * row
@@ -163,6 +173,33 @@ def _check_memory(run: RunConfig, drafter: DrafterConfig, placement: Placement) 
             "train.anchors or drafter.block_size": size * slots * drafter.intermediate_size,
         }
         require_memory(device, needs)
+        # Of several devices, one holds at least an even share of the state, but it may be any.
+        drafting[device] = buffers + (state if len(devices) == 1 else 0)
+    _check_target_memory(run, drafter, placement, drafting)
+
+
+def _check_target_memory(
+    run: RunConfig, drafter: DrafterConfig, placement: Placement, drafting: dict[torch.device, int]
+) -> None:
+    """By its weights alone. They are no bound if quantised, nor on a CPU, which can map them from disk."""
+    chains = [chain for chain in placement.chains if all(device.type == "cuda" for device in chain)]
+    if not chains:
+        return
+    try:
+        size = size_of(run.target)
+    except UserError:  # A model's own code may need real tensors. Loading it will tell.
+        return
+    weights = (
+        size.kept(layers_run(run, drafter)) * compute_dtype(run.runtime, placement.target_devices).itemsize
+    )
+    for chain in () if size.is_quantised else chains:
+        beside, total = sum(drafting.get(device, 0) for device in chain), sum(map(capacity, chain))
+        if weights + beside > total:
+            raise UserError(
+                f"the target{' and the drafters need' if beside else ' needs'} at least "
+                f"{(weights + beside) / 2**30:,.1f} GiB on {chain_name(chain)}, which has "
+                f"{total / 2**30:,.1f}. `dflash-train plan` looks for a layout that fits"
+            )
 
 
 def _check_fp8_sizes(drafter: DrafterConfig) -> None:

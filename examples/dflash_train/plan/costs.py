@@ -1,0 +1,113 @@
+"""What each role costs a GPU, in bfloat16: counts of bytes and operations, and constants fitted to one H200.
+
+docs/dflash/planning.md says which measurement each constant comes from.
+"""
+
+import math
+from typing import NamedTuple
+
+from dflash_train.config import RunConfig
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.model import is_table, joined_parts, weight_shapes
+from dflash_train.target.sizes import TargetSize
+from dflash_train.target.stages import share_out
+from dflash_train.target.tapping import layers_run
+
+_BF16, _MASTER_AND_MOMENTS = 2, 12
+# Operations a second in matrix products, with all other work counted in, for a model of endless width.
+_TARGET_RATE, _DRAFTER_RATE, _MUON_RATE = 510e12, 635e12, 577e12
+# The hidden size at which a model reaches half of that.
+_HALF_RATE_WIDTH = 560
+_ADAMW_SECONDS_A_PARAMETER = 7e-12
+_LINK_BYTES_A_SECOND = 53e9
+#: The threads' CPU time, which no number of GPUs shortens.
+HOST_SECONDS_A_SAMPLE = 0.019 / 32
+# Values that a layer keeps of each slot for the backward pass, in units of its two widths.
+_KEPT_OF_MLP, _KEPT_OF_HIDDEN, _KEPT_BY_DFLASH2 = 3, 11, 10
+#: What the allocator reserves for each byte in use.
+RESERVED = 1.05
+
+
+class Load(NamedTuple):
+    """The mean step."""
+
+    tokens: float
+    anchors: float
+
+
+class Costs:
+    def __init__(self, run: RunConfig, drafter: DrafterConfig, target: TargetSize) -> None:
+        self.run, self._drafter, self._target = run, drafter, target
+        self.target_layers = layers_run(run, drafter)
+        shapes = weight_shapes(drafter)
+        self._matrices = {
+            name: shape for name, shape in shapes.items() if len(shape) == 2 and not is_table(name)
+        }
+        self.parameters = sum(map(math.prod, shapes.values()))
+        self._head = drafter.vocab_size * drafter.hidden_size
+        self._tapped = drafter.tapped_size + (drafter.hidden_size if run.train.distillation else 0)
+        self._share_of_rate = drafter.hidden_size / (drafter.hidden_size + _HALF_RATE_WIDTH)
+
+    def target_seconds(self, load: Load) -> float:
+        operations = 2 * sum(self._target.active[: self.target_layers]) * load.tokens
+        return operations / (_TARGET_RATE * self._share_of_rate)
+
+    def drafter_seconds(self, load: Load) -> float:
+        """The rows of a step. A matrix takes three products: forward, and one for each gradient."""
+        slots = load.anchors * self._drafter.block_size
+        products = (4 if self.run.train.distillation else 2) * self._head * (slots - load.anchors)
+        for name, shape in self._matrices.items():
+            passes = 2 * load.tokens if name == "fc" else 3 * (slots + load.tokens * name.endswith("kv_proj"))
+            products += shape.numel() * passes
+        return 2 * products / (_DRAFTER_RATE * self._share_of_rate)
+
+    def update_seconds(self) -> float:
+        seconds = _ADAMW_SECONDS_A_PARAMETER * self.parameters
+        if self.run.train.optimiser == "muon":
+            for name, (rows, columns) in self._matrices.items():
+                short, long = sorted((rows // (parts := joined_parts(name)), columns))
+                operations = parts * 5 * 2 * short**2 * (2 * long + short)
+                seconds += operations / (_MUON_RATE * self._share_of_rate)
+        return seconds
+
+    def hand_over_seconds(self, load: Load) -> float:
+        return _BF16 * self._tapped * load.tokens / _LINK_BYTES_A_SECOND
+
+    def exchange_seconds(self) -> float:
+        """What each drafter GPU after the first adds to a step: gradients one way, and weights the other."""
+        return 2 * _BF16 * self.parameters / _LINK_BYTES_A_SECOND
+
+    def target_bytes(self, stages: int) -> int:
+        """On the fullest GPU of one copy. Each stage has a thread, with a document in the making."""
+        sizes, embedding = self._target.layers[: self.target_layers], self._target.embedding
+        weights = [sum(sizes[run.start : run.stop]) for run in share_out(sizes, embedding, stages)]
+        weights[0] += embedding
+        document = self.run.data.max_length * (3 * self._drafter.intermediate_size + 2 * self._tapped)
+        return _BF16 * (max(weights) + stages * document)
+
+    def resident_bytes(self, gpus: int) -> int:
+        """On each of that many drafter GPUs, whatever its threads: state, weights and the target's head."""
+        return _MASTER_AND_MOMENTS * self.parameters // gpus + _BF16 * (self.parameters + self._head)
+
+    def row_bytes(self) -> int:
+        """What the largest row holds when its backward pass begins."""
+        drafter = self._drafter
+        slots = min(self.run.row_anchors, self.run.row_tokens) * drafter.block_size
+        hidden = _KEPT_OF_HIDDEN + (_KEPT_BY_DFLASH2 if drafter.dflash2 else 0)
+        layer = _KEPT_OF_MLP * drafter.intermediate_size + hidden * drafter.hidden_size
+        logits = min(slots, self.run.runtime.loss_chunk) * drafter.vocab_size
+        return _BF16 * (slots * drafter.num_hidden_layers * layer + logits)
+
+    def drafter_bytes(self, gpus: int, threads: int) -> int:
+        """On each of that many GPUs, with that many threads on it."""
+        queue = self.run.runtime.queue_depth * self.run.row_tokens * self._tapped
+        return self.resident_bytes(gpus) + threads * (self.row_bytes() + _BF16 * (self.parameters + queue))
+
+    def host_bytes(self) -> int:
+        """The whole target passes through host memory, beside the drafter's first weights in float32."""
+        return _BF16 * self._target.total + 4 * self.parameters
+
+    def disk_bytes(self) -> int:
+        """The kept checkpoints, the one being written, and the exported drafter."""
+        checkpoints = self.run.output.keep_checkpoints + self.run.output.keep_best + 1
+        return (_MASTER_AND_MOMENTS * checkpoints + _BF16) * self.parameters
