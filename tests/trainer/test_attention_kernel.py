@@ -1,5 +1,7 @@
 """The Triton attention kernel: on a GPU, and without one in Triton's interpreter."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -36,9 +38,9 @@ def error_in(case, device, dtype):
 
 
 @pytest.fixture
-def hopper():
+def kernel_gpu():
     if not attention.uses_kernel(tiny_config(*SETTINGS).runtime, torch.device("cuda"), torch.bfloat16, 64):
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs a GPU that the kernel has tiles for")
 
 
 def test_in_the_interpreter(monkeypatch):
@@ -50,15 +52,53 @@ def test_in_the_interpreter(monkeypatch):
     assert status == 0, output
 
 
+def shared_memory(major, size):
+    """The most bytes that a block takes, with the launches of a real call compiled for another GPU."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import JITFunction, create_function_from_signature
+
+    target, sizes = GPUTarget("cuda", 10 * major, 32), []
+    backend = triton.compiler.make_backend(target)
+
+    def compile_only(kernel, *args, grid, warmup, **options):
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **options)
+        options, *source = kernel._pack_args(backend, options, *bound)
+        compiled = triton.compile(triton.compiler.ASTSource(kernel, *source), target, vars(options))
+        sizes.append(compiled.metadata.shared)
+
+    q, k, v = (
+        torch.zeros(256, heads, size, dtype=torch.bfloat16, requires_grad=True) for heads in (32, 8, 8)
+    )
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.dict(attention.BACKWARD_TILES, {(9, size): attention.BACKWARD_TILES[major, size]}),
+    ):
+        attention.attend(q, k, v, attention.Bounds(*torch.zeros(4, 256, dtype=torch.int32))).sum().backward()
+    assert len(sizes) == 3
+    return max(sizes)
+
+
+@pytest.mark.parametrize(("major", "size"), attention.BACKWARD_TILES)
+def test_the_tiles_fit_the_gpu_s_shared_memory(major, size):
+    pytest.importorskip("triton")
+    limit = 1024 * {9: 227, 12: 99}[major]
+    status, output = finished(
+        "-c", f"from {__name__} import *; print('bytes', shared_memory({major}, {size}))"
+    )
+    assert status == 0, output
+    assert 0 < int(output.rpartition("bytes ")[2].split()[0]) <= limit
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
-def test_on_a_gpu(case, hopper):
+def test_on_a_gpu(case, kernel_gpu):
     assert error_in(case, "cuda", torch.bfloat16) < 0.01
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_run_learns_as_it_does_with_flex_attention(mode, tmp_path, hopper):
+def test_a_run_learns_as_it_does_with_flex_attention(mode, tmp_path, kernel_gpu):
     devices = "--target-devices", "cuda,cuda", "--drafter-devices", "cuda,cuda,cuda"
     for name in ("auto", "flex"):
         flags = *KERNEL_SIZES, *devices, "--compile-mode", mode, "--set", f"runtime.attention={name}"

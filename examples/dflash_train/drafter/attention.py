@@ -12,6 +12,9 @@ from dflash_train.config import RuntimeConfig
 
 #: The side of flex_attention's tiles. Queries and keys are padded to whole tiles.
 TILE = 128
+#: Where the Triton kernel runs, by a GPU's major capability and the head size: the tile and the pipeline
+#: stages of its backward pass. A block has 227 KiB of shared memory on Hopper (9), and 99 KiB on sm_120 (12).
+BACKWARD_TILES = {(9, 64): (64, 3), (9, 128): (128, 3), (12, 64): (64, 3), (12, 128): (64, 2)}
 
 
 class Bounds(NamedTuple):
@@ -41,11 +44,12 @@ Mask = Tensor | TileMask | Bounds
 
 
 def uses_kernel(runtime: RuntimeConfig, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Whether `attend` is given `Bounds`. Its kernel's tiles suit these sizes and Hopper's shared memory."""
+    """Whether `attend` is given `Bounds`."""
     if runtime.attention != "auto" or runtime.block_lists != "direct" or runtime.compile_mode == "none":
         return False
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    return is_hopper and dtype == torch.bfloat16 and head_size in (64, 128)
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return False
+    return (torch.cuda.get_device_capability(device)[0], head_size) in BACKWARD_TILES
 
 
 def visibility(bounds: Bounds) -> Callable[..., Tensor]:

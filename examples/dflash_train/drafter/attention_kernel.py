@@ -16,8 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# A program keeps a TILE of rows or of keys, and walks the others by _STEP. Backward tiles go by head size.
-_STEP, _FORWARD_TILE, _BACKWARD_TILES = tl.constexpr(64), 64, {64: 64, 128: 128}
+from dflash_train.drafter.attention import BACKWARD_TILES
+
+# A program keeps a TILE of rows or of keys, and walks the others by _STEP.
+_STEP, _FORWARD_TILE = tl.constexpr(64), 64
 # Nearly every row sees the first keys. One program for all those rows would keep the GPU waiting.
 _PARTS, _SHORTEST_PART = tl.constexpr(2), tl.constexpr(16)
 _FAR, _LOG2_E = tl.constexpr(2**30), tl.constexpr(math.log2(math.e))
@@ -203,9 +205,13 @@ def _room(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 def _gradients(
     q: Tensor, k: Tensor, v: Tensor, bounds: list[Tensor], by_row: list[Tensor], scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tile, ranges = _BACKWARD_TILES[q.shape[2]], tuple(map(Tensor.contiguous, bounds))
+    # Triton's interpreter runs on a CPU, and takes any tiles.
+    tile, stages = BACKWARD_TILES[
+        torch.cuda.get_device_capability(q.device)[0] if q.is_cuda else 9, q.shape[2]
+    ]
+    ranges = tuple(map(Tensor.contiguous, bounds))
     inputs = *map(Tensor.contiguous, (q, k, v)), ranges, *map(Tensor.contiguous, by_row)
-    results, sizes = _gradient_room(q, k), _sizes(q, k, tile)
+    results, sizes = _gradient_room(q, k), _sizes(q, k, tile) | {"num_stages": stages}
     readers = bounds[0].new_empty(triton.cdiv(len(k), tile), 4)
     jobs = len(readers) * _PARTS.value + triton.cdiv(len(q) * sizes["GROUP"], tile)
     with torch.cuda.device_of(q):
