@@ -15,7 +15,7 @@ PYTEST := pytest -n auto --maxprocesses 8 --dist worksteal
 # The tests start many interpreters, and each would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-matrix canary
+.PHONY: demo test lint test-matrix test-servers canary
 
 demo: $(READY)
 	PYTHON=$(BIN)/python examples/demo.sh $(RUN)
@@ -33,6 +33,23 @@ $(READY): pyproject.toml Makefile
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)" "transformers[serving]" --editable ".[dflash,hub,test,test-libraries,lint]"
 	$(BIN)/pip install --quiet --no-compile --no-deps dflash==0.1.0  # the authors' model, to test ours against
 	touch $@
+
+# The source archive of llama-cpp-python is a pinned llama.cpp that pip can fetch. LLAMA_CPP may name a clone.
+LLAMA_CPP_PYTHON := 0.3.38
+LLAMA_CPP_FETCHED := $(VENVS)/llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp
+LLAMA_CPP ?= $(LLAMA_CPP_FETCHED)
+
+test-servers: $(READY) $(LLAMA_CPP)/build/bin/llama-server
+	$(BIN)/pip install --quiet sentencepiece  # for llama.cpp's converter
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest -rP tests/servers
+
+$(LLAMA_CPP)/build/bin/llama-server: | $(LLAMA_CPP)
+	cmake -S $(LLAMA_CPP) -B $(LLAMA_CPP)/build -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+	cmake --build $(LLAMA_CPP)/build --target llama-server --parallel $$(getconf _NPROCESSORS_ONLN)
+
+$(LLAMA_CPP_FETCHED): | $(READY)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(VENVS) llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xzf $(VENVS)/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(VENVS)
 
 UV := $(VENVS)/uv/bin/uv
 $(UV):

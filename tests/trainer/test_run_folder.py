@@ -250,7 +250,7 @@ def test_the_card_says_what_was_trained_measured_and_how_to_serve_it(trained, ru
         child.content for token in tokens for child in token.children or () if child.type == "code_inline"
     ]
     assert {DATA, "target", '{"enable_thinking": false}'} <= set(spans)
-    (commands,) = (token.content for token in tokens if token.type == "fence")
+    commands, for_llama_cpp = (token.content for token in tokens if token.type == "fence")
     vllm, sglang = map(shlex.split, commands.splitlines())
     for words in (vllm, sglang):
         assert json.loads(words[words.index("--default-chat-template-kwargs") + 1]) == {
@@ -258,6 +258,11 @@ def test_the_card_says_what_was_trained_measured_and_how_to_serve_it(trained, ru
         }
     assert (json.loads(vllm[-1])["num_speculative_tokens"], sglang[-1]) == (7, "8")
     assert json.loads(vllm[-1])["draft_sample_method"] == "probabilistic"
+    *conversions, server = map(shlex.split, for_llama_cpp.splitlines())
+    assert [words[-1] for words in conversions] == [server[server.index(flag) + 1] for flag in ("-m", "-md")]
+    assert server[server.index("--spec-draft-n-max") + 1] == "7"
+    assert server[-2:] == ["--chat-template-kwargs", '{"enable_thinking": false}']
+    assert "may accept less" in text  # It has a causal sliding layer beside a full one.
     assert "--default-chat-template-kwargs" not in "".join(card.serving_commands("a/b", {}, 8))
 
 

@@ -105,6 +105,8 @@ class ShapeConfig:
     #: One entry a layer; all full attention when left out.
     layer_types: tuple[LayerType, ...] = ()
     sliding_window: Annotated[int, Field(ge=1, le=1 << 30)] = 2048
+    #: Let a slot of a sliding layer see its whole block, as those of full layers do.
+    two_way: bool = False
     rope_theta: Positive | None = None
     target_layer_ids: tuple[int, ...] = ()
     mask_token_id: NonNegativeInt | None = None

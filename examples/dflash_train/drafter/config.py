@@ -140,6 +140,11 @@ class DrafterConfig:
     def window(self, layer_type: LayerType) -> int | None:
         return self.sliding_window if layer_type == "sliding_attention" else None
 
+    @property
+    def is_causal(self) -> bool | None:
+        """Whether a slot is kept from the later ones of its block. None if the layers differ in that."""
+        return _is_causal(self.layer_types, self.two_way)
+
     def check_fits(self, target: Any) -> None:
         """Refuse a target, given by its text config, that this drafter was not made for."""
         for name, ours, theirs in (
@@ -151,7 +156,7 @@ class DrafterConfig:
                 raise UserError(f"the drafter was made for a target whose {name} is {ours}, not {theirs}")
 
     def to_published(self, dtype: str) -> dict[str, Any]:
-        """The fields that the authors' loader, vLLM and SGLang read; some go in two places."""
+        """The fields that the authors' loader and the servers read; some go in two places."""
         return {
             "architectures": [_DFLASH2_CLASS if self.dflash2 else "DFlashDraftModel"],
             "model_type": "qwen3",
@@ -163,7 +168,8 @@ class DrafterConfig:
                 "target_layer_ids": list(self.target_layer_ids),
                 **(asdict(self.dflash2) if self.dflash2 else {}),
             },
-            **({"is_causal": False} if self.two_way else {}),
+            # Left out, it makes sliding layers causal in vLLM and SGLang, but not in llama.cpp.
+            **({"is_causal": self.is_causal} if self.two_way or self.is_causal else {}),
             "num_hidden_layers": self.num_hidden_layers,
             "layer_types": list(self.layer_types),
             "use_sliding_window": self.sliding_window is not None,
@@ -234,6 +240,7 @@ class DrafterConfig:
             block_size=shape.block_size,
             layer_types=layer_types,
             sliding_window=shape.sliding_window if "sliding_attention" in layer_types else None,
+            two_way=shape.two_way and "sliding_attention" in layer_types,
             mask_token_id=_spare_token(tokenizer, target.vocab_size)
             if mask_token_id is None
             else mask_token_id,
@@ -273,15 +280,19 @@ def unread_fields(published: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _is_causal(layer_types: Any, two_way: bool) -> bool | None:
+    causal = {layer_type == "sliding_attention" and not two_way for layer_type in layer_types}
+    return causal.pop() if len(causal) == 1 else None
+
+
 def _supported(layer_types: Any, window: int | None, two_way: bool) -> dict[str, list[Any]]:
     """The fields by which the servers can run another model than `Drafter` is, and the values that do not."""
-    # Only a sliding layer can be causal here, so no one value describes such a layer beside a full one.
-    causal = {layer_type == "sliding_attention" and not two_way for layer_type in layer_types}
+    causal = _is_causal(layer_types, two_way)
     return {
         "hidden_act": ["silu"],
         "attention_bias": [False],
-        "is_causal": list(causal) if len(causal) == 1 else [],
-        "causal": list(causal) if len(causal) == 1 else [],
+        "is_causal": [] if causal is None else [causal],
+        "causal": [] if causal is None else [causal],
         "use_swa": [False],
         "swa_window_size": [window] if window else [],
         "sample_from_anchor": [False],

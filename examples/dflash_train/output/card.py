@@ -25,6 +25,8 @@ NAME = "README.md"
 # `eval` adds its results above this line, and leaves the rest of the card to its owner.
 _RESULTS_END = "<!-- dflash-train eval adds its results above this line -->"
 _UNMEASURED = "Not yet measured by decoding: `dflash-train eval` adds that here."
+_SERVERS, _LLAMA_CPP = ("vllm", "sglang"), ("convert_target", "convert_drafter", "llama_server")
+_OTHER_MASK = ". It has one kind of mask for all layers and this drafter has two, so it may accept less:"
 
 
 def code(text: str) -> str:
@@ -59,6 +61,20 @@ def serving_commands(
     ]
 
 
+def llama_cpp_commands(template_args: Mapping[str, Any], block_size: int, template: str | None) -> list[str]:
+    """Two conversions and the server, run in the drafter's folder."""
+    convert, outtype = 'python "$LLAMA_CPP/convert_hf_to_gguf.py"', "--outtype q8_0"
+    serve = ["llama-server", "-m", "target.gguf", "-md", "drafter.gguf", "--spec-type", "draft-dflash"]
+    serve += ["--spec-draft-n-max", str(block_size - 1), "--jinja"]
+    serve += ["--chat-template-kwargs", _json(template_args)] if template_args else []
+    serve += ["--chat-template-file", template] if template else []
+    return [
+        f'{convert} "$TARGET" {outtype} --outfile target.gguf',
+        f'{convert} . --target-model-dir "$TARGET" {outtype} --outfile drafter.gguf',
+        shlex.join(serve),
+    ]
+
+
 def _own_lines(
     run: RunConfig, drafter: DrafterConfig, step: int, record: Mapping[str, Any], name: str | None
 ) -> dict[str, str]:
@@ -76,10 +92,17 @@ def _own_lines(
     if (proxy := record.get("held_out_acceptance")) is not None:
         lines["estimate"] = f"At random anchors of held-out samples, an estimate: {proxy:.2f} tokens a round."
     if target.model:
+        template = target.chat_template and Path(target.chat_template).name
         flags = ["--trust-remote-code"] * target.trust_remote_code
-        flags += ["--chat-template", Path(target.chat_template).name] if target.chat_template else []
+        flags += ["--chat-template", template] if template else []
         commands = serving_commands(name or "TARGET", arguments, drafter.block_size, flags)
-        lines["vllm"], lines["sglang"] = (printable(command).replace("\n", "\\n") for command in commands)
+        commands += llama_cpp_commands(arguments, drafter.block_size, template)
+        for slot, command in zip((*_SERVERS, *_LLAMA_CPP), commands, strict=True):
+            lines[slot] = printable(command).replace("\n", "\\n")
+        lines["llama_cpp"] = (
+            "With a clone of llama.cpp in `$LLAMA_CPP`, and the target's files in `$TARGET`"
+            + (_OTHER_MASK if drafter.is_causal is None else ":")
+        )
     return lines
 
 
@@ -93,7 +116,8 @@ def _first_text(own: dict[str, str]) -> list[str]:
     lines += ["", "## Acceptance", "", own["estimate"], "", _UNMEASURED, _RESULTS_END, ""]
     if "vllm" in own:
         lines += ["## Serving", "", "In this folder, with vLLM or with SGLang:", ""]
-        lines += ["```sh", own["vllm"], own["sglang"], "```", ""]
+        lines += ["```sh", *(own[slot] for slot in _SERVERS), "```", ""]
+        lines += [own["llama_cpp"], "", "```sh", *(own[slot] for slot in _LLAMA_CPP), "```", ""]
         lines += ["With other template arguments the target writes other text, and less is accepted.", ""]
     return lines
 
