@@ -59,7 +59,7 @@ def filled(module, value):
     return {name: torch.full_like(weight, value) for name, weight in module.named_parameters()}
 
 
-@cured_by("functional_call.views_of_weights", "the other's weights")
+@cured_by("functional_call", "the other's weights")
 def test_functional_calls_on_one_module():
     eager_races.overlapping_functional_calls()
     gates = [Gate(), Gate(), Gate()]
@@ -79,7 +79,7 @@ def test_functional_calls_on_one_module():
     assert net.first._parameters is dicts and all(p is own[name] for name, p in net.named_parameters())
 
 
-@as_on_stock(needs="functional_call.compiled_calls")
+@as_on_stock(needs="module_views.in_dynamo", symptom="Error|Unsupported")
 def test_functional_call_beside_an_idle_thread():
     class Counting(nn.Linear):
         def forward(self, x):
@@ -110,7 +110,76 @@ def test_functional_call_beside_an_idle_thread():
     assert whole(filled(layer, 4)) == 16
 
 
-@cured_by("functional_call.views_of_weights", "FakeTensor")
+@as_on_stock
+def test_a_module_s_dicts_behave_as_dicts_in_a_functional_call():
+    class Reading(nn.Linear):
+        def forward(self, x):
+            held, extra = self._parameters, {"extra": None}
+            assert held == held == given and (held != given) is False and repr(held) == repr(given)
+            assert dict(held) == {**held} == held.copy() == given and extra | held == held | extra
+            self._parameters |= extra
+            held.update(other=None)
+            assert (held.pop("other"), held.setdefault("extra", 1)) == (None, None)
+            return list(reversed(held))
+
+    older_thread()
+    layer = Reading(3, 1)
+    given = filled(layer, 1)
+    assert functional_call(layer, given, X) == ["extra", "bias", "weight"]
+    assert type(layer._parameters) is dict and list(layer._parameters) == ["weight", "bias", "extra"]
+
+
+class Ordered(nn.Linear):
+    """Its guards watch the order of its parameters."""
+
+    def forward(self, x):
+        return sum(weight.sum() for weight in self.parameters()) + super().forward(x)
+
+
+@cured_by("functional_call", "the other's weights")
+def test_functional_call_that_runs_compiled_code():
+    for kind in (nn.Linear, Ordered):
+        gate, layer = Gate(), kind(3, 1)
+        holds = [int, gate]
+        backend = Backend(running=lambda holds=holds: holds and holds.pop(0)())
+        compiled = torch.compile(layer, backend=backend, fullgraph=True)
+        own, extra = compiled(X), 4 * (kind is Ordered)
+
+        def call(value, compiled=compiled):
+            return functional_call(compiled, filled(compiled, value), X)
+
+        def others(layer=layer, compiled=compiled):
+            return layer(X), compiled(X), layer.state_dict()["bias"]
+
+        one, (eager, warm, bias) = race(lambda: call(1), gate, others)
+        assert (eager, warm, bias) == (own, own, layer.bias), "got the other's weights"
+        gate = Gate()
+        holds.append(gate)
+        assert (one, *race(lambda: call(2), gate, lambda: call(3))) == tuple(
+            n * (4 + extra) for n in (1, 2, 3)
+        )
+        assert (backend.compiles, backend.runs) == (3, 5)  # once more for its own weights
+        wide = {name: torch.ones(2, *weight.shape[1:]) for name, weight in compiled.named_parameters()}
+        assert functional_call(compiled, wide, X).tolist() == [4 + 2 * extra] * 2
+        assert (compiled(X), backend.compiles) == (own, 4)
+
+
+@cured_by("module_views.in_dynamo", "Error|Unsupported")
+def test_first_functional_call_during_a_compile():
+    compiling, calling = Gate(), Gate()
+    net = Net(calling)
+    backend = Backend(compiling)
+    compiled = torch.compile(net.first, backend=backend, fullgraph=True)
+    compiler = compiling.hold(lambda: compiled(X))
+    caller = calling.hold(lambda: functional_call(net, filled(net, 1), X))
+    compiling.open()
+    assert torch.equal(compiler.result(), net.first(X))
+    calling.open()
+    assert caller.result().tolist() == [13] * 3
+    assert torch.equal(compiled(X), net.first(X)) and backend.compiles == 1
+
+
+@cured_by("export_module", "FakeTensor")
 def test_state_dict_during_an_export():
     gate = Gate()
     net = Net(gate)

@@ -123,10 +123,28 @@ def test_overlapping_traces():
     races.overlapping_traces()
 
 
+@cured_by("tracing.subgraph", "another thread is in", where=TORCH >= (2, 13))
+def test_gradient_of_an_eager_cond_beside_a_trace():
+    x, gate = torch.ones(3, requires_grad=True), Gate()
+    y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)).sum()
+
+    def traced(x):
+        entries = x.fake_mode.enter_stack
+        depth = len(entries)
+        gate()
+        assert len(entries) == depth, "another thread is in this trace's FakeTensorMode"
+        return x + 1
+
+    graph, _ = race(lambda: make_fx(traced, tracing_mode="fake")(X), gate, y.backward, may_wait=True)
+    assert torch.equal(x.grad, X.cos()) and torch.equal(graph(X), X + 1)
+
+
 WAYS_IN = {
     "tracing.new_tracer": "torch.fx:Tracer.__init__",
     "tracing.trace": "torch.fx:Tracer.trace",
     "tracing.make_fx": "torch.fx.experimental.proxy_tensor:_MakefxTracer.trace",
+    "tracing.subgraph": "torch._higher_order_ops.utils:materialize_as_graph",
+    "tracing.subgraph_tracer": "torch._higher_order_ops.utils:_maybe_reenter_make_fx",
     "tracing.export": "torch.export._trace:_export",
     "tracing.export_for_training": "torch.export._trace:_export_for_training",
     "tracing.decompositions": "torch.export:ExportedProgram.run_decompositions",
@@ -363,7 +381,7 @@ def test_function_that_a_trace_replaces(step):
 @cured_by("export_module", "FakeTensor")
 def test_serving_a_module_while_it_is_exported():
     def compile_then_pause():
-        if torch.compiler.is_exporting():  # this compiles, so the fake tensors go into the module itself
+        if torch.compiler.is_exporting():  # this runs compiled code
             torch.cond(torch.ones(()) > 0, torch.sin, torch.cos, (torch.ones(1),))
         gate()
 

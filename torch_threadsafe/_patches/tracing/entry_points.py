@@ -24,6 +24,9 @@ ENTRY_POINTS = {
     "new_tracer": "torch.fx._symbolic_trace:Tracer.__init__",
     "trace": "torch.fx._symbolic_trace:Tracer.trace",
     "make_fx": "torch.fx.experimental.proxy_tensor:_MakefxTracer.trace",
+    # The gradient of an eager torch.cond, and its like, would join whichever make_fx is in progress.
+    "subgraph": "torch._higher_order_ops.utils:materialize_as_graph",
+    "subgraph_tracer": "torch._higher_order_ops.utils:_maybe_reenter_make_fx",
     "export": "torch.export._trace:_export",
     "export_for_training": "torch.export._trace:_export_for_training",
     "decompositions": "torch.export.exported_program:ExportedProgram.run_decompositions",
