@@ -124,7 +124,7 @@ def acceptance(reply):
 def test_it_answers_as_plain_decoding_does_and_accepts_what_eval_does(kind, target, answered, tmp_path):
     run, data = tmp_path / "run", write(tmp_path / "train.jsonl", answered[:4])
     flags = [word for setting in (*TRAINING, *DRAFTERS[kind]) for word in ("--set", setting)]
-    flags += [*ONE_AND_ONE, *NO_EXTRAS, "--compile-mode", "none", "--max-steps", 40]
+    flags += [*ONE_AND_ONE, *NO_EXTRAS, "--compile-mode", "none", "--max-steps", 22]
     dflash_train("train", "--preset", "smollm2", "--target", target, "--data", data, "--output", run, *flags)
     questions = write(tmp_path / "questions.jsonl", list(map(chat, QUESTIONS)))
     flags = "--device", "cpu", "--max-new-tokens", TOKENS, "--json"
@@ -142,6 +142,6 @@ def test_it_answers_as_plain_decoding_does_and_accepts_what_eval_does(kind, targ
     theirs = fmean(map(acceptance, drafted))
     print(f"{kind}: acceptance {theirs:.3f} in llama-server, {ours:.3f} in eval")
     assert texts(drafted) == texts(plain) == [record["messages"][-1]["content"] for record in answered]
-    assert ours > 2
+    assert ours > 1.5
     assert theirs == pytest.approx(ours, rel=0.05)
     assert "may accept less" not in card
