@@ -9,12 +9,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from dflash_train.config import RuntimeConfig
+from dflash_train.drafter.attention_tiles import BACKWARD_TILES
 
 #: The side of flex_attention's tiles. Queries and keys are padded to whole tiles.
 TILE = 128
-#: Where the Triton kernel runs, by a GPU's major capability and the head size: the tile and the pipeline
-#: stages of its backward pass. A block has 227 KiB of shared memory on Hopper (9), and 99 KiB on sm_120 (12).
-BACKWARD_TILES = {(9, 64): (64, 3), (9, 128): (128, 3), (12, 64): (64, 3), (12, 128): (64, 2)}
 
 
 class Bounds(NamedTuple):

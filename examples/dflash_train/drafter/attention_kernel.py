@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash_train.drafter.attention import BACKWARD_TILES
+from dflash_train.drafter.attention_tiles import BACKWARD_TILES
 
 # A program keeps a TILE of rows or of keys, and walks the others by _STEP.
 _STEP, _FORWARD_TILE = tl.constexpr(64), 64
