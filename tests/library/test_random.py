@@ -344,6 +344,15 @@ def test_random_numbers_beside_compile():
     races.random_numbers_beside_compile()
 
 
+@cured_by("random_streams.dynamo", "disturbed")
+def test_a_draw_during_a_compile_takes_no_number_from_another_thread():
+    gate, inside = Gate(), []
+    backend = Backend(lambda: (inside.append(draw()), gate()))
+    torch.manual_seed(0)
+    _, during = race(lambda: torch.compile(lambda x: x + 1, backend=backend)(X), gate, draw)
+    assert [*inside, during, draw()] == [*numbers(0, 1), *numbers(0, 2)], "the stream was disturbed"
+
+
 @cured_by("random_streams.backends", "disturbed")
 def test_random_numbers_beside_a_backend_that_preserves_the_state():
     fork_that_draws_beside(torch._dynamo.utils.preserve_rng_state)
