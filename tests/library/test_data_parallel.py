@@ -2,11 +2,12 @@
 
 import threading
 
+import pytest
 import torch
 
 from torch_threadsafe._check.harness import Worker
 
-from .support import each_cured_by
+from .support import cured_by, each_cured_by
 
 
 def replicate(module):
@@ -44,3 +45,27 @@ def test_a_replica_of_a_compiled_module_is_compiled_and_uses_its_own_weights(ste
     for _ in range(3):
         torch.testing.assert_close(Worker(lambda: replicate(compiled)(x)).result(), want)
     assert (len(graphs), len(runs), len(list(model.parameters()))) == (1, 3, 2)
+
+
+@cured_by("compile_once.limit_for_each_device", "ran eagerly")
+def test_each_device_has_the_whole_recompile_limit():
+    def backend(graph, inputs):
+        graphs.append((inputs[0].device.type, len(inputs[0])))
+        return graph
+
+    def serve(device):
+        for length in (2, 3, 4):
+            compiled([torch.ones(length, device=device)])
+
+    graphs, torch._dynamo.config.recompile_limit = [], 3
+    compiled = torch.compile(lambda batch: batch[0] + 1, backend=backend, dynamic=False)
+    Worker(lambda: serve("cpu")).result()
+    with (
+        torch._dynamo.config.patch(error_on_recompile=True),
+        pytest.raises(RuntimeError, match="Recompiling"),
+    ):
+        serve("meta")
+    Worker(lambda: serve("meta")).result()
+    assert graphs == [(device, n) for device in ("cpu", "meta") for n in (2, 3, 4)], "a copy ran eagerly"
+    compiled([torch.ones(5)])
+    assert len(graphs) == 6

@@ -7,6 +7,7 @@ from . import (
     compile_once,
     data_parallel,
     device_guard,
+    device_limit,
     fullgraph,
     isolated_regions,
     late_compiles,

@@ -2,7 +2,7 @@
 
 Dynamo's C++ looks each frame up in the cache of its function. If no entry's guards pass, it calls back into
 Python, where Dynamo takes the compile lock and compiles. Six patches have something to do before that.
-Each fills in one attribute of `cures`, and `_on_miss` alone decides their order.
+Each fills in its part of `cures`, and `_on_miss` alone decides their order.
 """
 
 import functools
@@ -37,6 +37,7 @@ class Cures:
         self.answer_inside_fullgraph: Callable[[Miss], Any] = lambda miss: None
         self.answer_in_background: Callable[[Miss], Any] = lambda miss: None
         self.compile_once: Callable[[Miss], Any] = lambda miss: miss.compile()
+        self.note_devices: Callable[[Any, Any], None] = lambda frame, result: None
         self.count_for_fullgraph: Callable[[Any], None] = lambda result: None
 
 
@@ -55,6 +56,7 @@ def _on_miss(miss: Miss, in_skipped_file: bool) -> Any:
         if (answer := cures.answer_in_background(miss)) is not None:  # background: never waits for the lock
             return answer
         result = cures.compile_once(miss)  # compile_once: takes the lock, looks again, and only then compiles
+        cures.note_devices(miss.frame, result)  # compile_once
         cures.count_for_fullgraph(result)  # fullgraph
         return result
 
