@@ -1,6 +1,7 @@
 """The logic of the CUDA graph patches, with the driver's part stood in for. test_gpu*.py have the rest."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -17,8 +18,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import torch_threadsafe
 from torch_threadsafe._check.harness import Gate, Worker, race
 from torch_threadsafe._core import context
+from torch_threadsafe._patches.cuda_graphs import capture, turns
 from torch_threadsafe._patches.cuda_graphs import streams as cudagraph_streams
-from torch_threadsafe._patches.cuda_graphs import turns
 from torch_threadsafe._patches.groundwork import draws
 
 from .support import TORCH, cured_by, isolated, on_autograd_thread
@@ -203,6 +204,10 @@ def test_warm_up_in_company_holds_its_inputs_and_frees_no_workspace():
     tree.current_node = tree.cuda_graphs_thread_pool = None
     tree._threadsafe_lane.provide_workspaces = lambda: events.append("provide")
     assert warm_up() == ["clear", "input freed", "clear"]  # alone, as on stock torch
+    capture.programs_graphs.add(own := Graph())
+    assert warm_up() == ["provide", "input freed"]
+    del own
+    assert warm_up() == ["clear", "input freed", "clear"]
     assert Worker(warm_up).result() == ["provide", "input held"]
     with pytest.warns(torch_threadsafe.ThreadSafetyWarning, match="streams of its own"):
         assert Worker(lambda: warm_up("another")).result() == ["provide", "input held", "clear"]
@@ -282,7 +287,6 @@ def test_reset_waits_for_a_recording():
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
 @cured_by("cuda_capture", "during the capture", installed=False)
 def test_synchronise_waits_for_a_capture():
-    gate, events = Gate(), []
     torch._C._cuda_synchronize = lambda: events.append("synchronise")
     torch.cuda.synchronize = lambda: None
     torch.cuda.current_device = lambda: 0
@@ -295,18 +299,21 @@ def test_synchronise_waits_for_a_capture():
         def capture_end(self):
             events.append("end")
 
-        replay = capture_end
+        replay = capture_end_pre = capture_end
 
     torch.cuda.graphs.CUDAGraph, graph = Recorder, Recorder()
     torch_threadsafe.install()
 
-    def record():
+    def record(end):
         graph.capture_begin()
         gate()
-        graph.capture_end()
+        end()
 
-    race(record, gate, lambda: torch._C._cuda_synchronize(), may_wait=True)
-    assert events == ["begin", "end", "synchronise"], "it synchronised during the capture"
+    for end in (graph.capture_end, graph.capture_end_pre):  # The second is how torch 2.16 abandons a capture.
+        gate, events = Gate(), []
+        race(functools.partial(record, end), gate, lambda: torch._C._cuda_synchronize(), may_wait=True)
+        assert events == ["begin", "end", "synchronise"], "it synchronised during the capture"
+    assert list(capture.programs_graphs) == [graph]
 
 
 @isolated()
@@ -329,12 +336,12 @@ def test_random_operators_pause_at_the_gate_and_are_otherwise_unchanged():
     draws.intercept()
     torch.compiler.reset()
     assert all(map(torch.equal, draw(), want))
-    capture = turns.gate.enter(object())
+    capturing = turns.gate.enter(object())
     assert torch.rand(1) < 1  # the capturing thread may
     drawing = Worker(lambda: torch.nn.functional.dropout(X))
     assert not drawing.settle(or_stalls=True)
     assert Worker(lambda: X.sum()).result() == 3
-    capture.leave()
+    capturing.leave()
     assert drawing.result().shape == X.shape
 
 
@@ -351,3 +358,15 @@ def test_gate_closes_only_when_those_inside_have_left():
 
     race(lambda: turns.gate.run(None, inside), gate, capture, may_wait=True)
     assert order == ["inside", "closed"]
+
+
+@isolated()
+def test_a_draw_waits_for_no_other_devices():
+    gate = Gate()
+    torch.cuda.default_generators = [torch.Generator(), torch.Generator()]
+    drawing = gate.hold(lambda: draws.draw_on_cuda(0, gate))
+    assert Worker(lambda: draws.draw_on_cuda(1, lambda: "drawn")).result() == "drawn"
+    waiting = Worker(lambda: draws.draw_on_cuda(0, lambda: "drawn"))
+    assert not waiting.settle(or_stalls=True)
+    gate.open()
+    assert (drawing.result(), waiting.result()) == (None, "drawn")

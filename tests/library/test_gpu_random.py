@@ -1,6 +1,7 @@
 """Random streams on a real GPU. test_random.py has the rules, which are the same for every device."""
 
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker, race
 
-from .support import cured_by, isolated, together
-from .trials import assert_eight_trials_end_as_they_do_alone
+from .support import Scenario, cured_by, isolated, together
+from .trials import (
+    assert_eight_trials_end_as_they_do_alone,
+    assert_rnn_trials_end_as_they_do_alone,
+    rnn_in_turn,
+)
 
 pytestmark = pytest.mark.gpu
 on_gpu = isolated(fresh=True, seconds=240)
@@ -86,3 +91,32 @@ def test_a_checkpoint_replays_its_own_draws_on_autograds_thread():
 
         y, _ = race(step, gate, lambda: torch.rand(9, device="cuda"))
         assert torch.equal(x.grad, y)
+
+
+def lstm():
+    model = torch.nn.LSTM(16, 16, num_layers=3, dropout=0.3)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, generator=torch.Generator().manual_seed(0))
+    model, x = model.cuda(), torch.ones(4, 2, 16, device="cuda")
+
+    def step():
+        output = model(x)[0]
+        gradient = torch.autograd.grad(output.sum(), model.weight_ih_l0)[0]
+        return float(output.sum()), float(gradient.sum()), float(torch.rand((), device="cuda"))
+
+    return step
+
+
+@cured_by("random_streams.cuda", "other dropout", fresh=True)
+def test_seeded_threads_get_the_rnn_dropout_that_they_get_alone():
+    assert_rnn_trials_end_as_they_do_alone(lstm())
+
+
+def save_rnn_steps(path):
+    Path(path).write_text(repr(rnn_in_turn(lstm())))
+
+
+def test_threads_that_take_turns_get_stock_torchs_rnn_dropout(tmp_path):
+    for name in ("stock", "installed"):
+        Scenario(save_rnn_steps, (str(tmp_path / name),), name == "installed", fresh=True).must_pass()
+    assert (tmp_path / "installed").read_text() == (tmp_path / "stock").read_text()

@@ -154,3 +154,35 @@ def test_threads_come_and_record_while_others_multiply():
     for bystander in bystanders:
         bystander.result(TIMEOUT)
     assert max(reserved) - reserved[4] < 200 * 2**20  # a workspace for each of 45 more threads is 1.4 GiB
+
+
+@cured_by("cudagraph_streams", "workspace was freed", where=TORCH < (2, 15), fresh=True)
+def test_recording_leaves_the_workspace_of_the_programs_own_graph_alone():
+    x, graph, stream = ones(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        before = allocated()
+        x @ x
+        workspace = allocated() - before
+    with torch.cuda.graph(graph, stream=stream):
+        product = x @ x
+    square = graphed(lambda inputs: inputs.pop() @ x)
+    assert all(square(ones).eq(256).all() for _ in range(3))
+    assert workspace <= allocated() and (workspace or TORCH >= (2, 15)), "its workspace was freed"
+    graph.replay()
+    assert product.eq(256).all()
+
+
+@on_gpu
+def test_a_precision_block_gives_tf32_to_its_own_products_alone():
+    gate, (a, b) = Gate(), torch.randn(2, 1024, 1024, device="cuda")
+    exact = a @ b
+
+    def fast():
+        with torch_threadsafe.scoped(matmul_precision="high"):
+            gate()
+            return a @ b
+
+    rough, careful = race(fast, gate, lambda: a @ b)
+    assert careful.equal(exact) and (a @ b).equal(exact)
+    assert not rough.equal(exact) or torch.cuda.get_device_capability() < (8, 0)

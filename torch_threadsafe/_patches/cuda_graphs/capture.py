@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from ..._core import context
+from ..._core.locks import is_held
 from ..._editing.edits import Edits
 from ..._patch import NotNeeded, Patch, step
 from ..groundwork import PER_THREAD, draws
@@ -25,6 +26,8 @@ from .turns import gate, header_mentions, recording, recording_if_free
 _UNKNOWN = object()  # whether a graph draws shows at its first replay, so that one is treated as if it did
 _last_to_draw: dict[int, tuple[int, Any]] = {}  # by device: the thread, and its stream
 _captured: weakref.WeakSet[Any] = weakref.WeakSet()  # protected by `recording`
+programs_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Those that were not captured for `mode="reduce-overhead"`."""
 
 
 def _needs_cuda() -> None:
@@ -62,7 +65,7 @@ def replays(edits: Edits, graphs: ModuleType) -> None:
         if context.is_threaded() and graph._threadsafe_draws is not _UNKNOWN:
             _see_all_draws()
         device = getattr(graph, "_threadsafe_device", torch.cuda.current_device())
-        gate.run(None, draws.draw_on_cuda, device, replay_in_turn, (graph, device), {})
+        gate.run(None, draws.draw_on_cuda, device, replay_in_turn, graph, device)
 
     def replay_in_turn(graph: Any, device: int) -> None:
         generator, stream = torch.cuda.default_generators[device], torch.cuda.current_stream(device)
@@ -98,6 +101,8 @@ def _pause_others(edits: Edits, graphs: ModuleType) -> None:
 
     def begin(wrapped: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with ExitStack() as held:
+            if not is_held(recording):
+                programs_graphs.add(graph)
             held.enter_context(recording)
             company = context.is_threaded()
             if company:
@@ -123,6 +128,8 @@ def _pause_others(edits: Edits, graphs: ModuleType) -> None:
 
     edits.wrap(graphs.CUDAGraph, "capture_begin", begin)
     edits.wrap(graphs.CUDAGraph, "capture_end", end)
+    if hasattr(graphs.CUDAGraph, "capture_end_pre"):  # its first half, which ends a capture by itself too
+        edits.wrap(graphs.CUDAGraph, "capture_end_pre", end)
     for name in _SYNCHRONISE:
         edits.wrap(torch._C, name, _inside_gate)
     for name in _EMPTY_CACHE:

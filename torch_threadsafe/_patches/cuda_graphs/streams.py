@@ -3,6 +3,7 @@
 The stream is one of 32 that torch hands out in rotation, so another thread's work can land in the capture.
 Inputs are freed while that stream still reads them, and another thread's next tensor takes their memory.
 Every thread's cuBLAS workspace is freed before and after, even one that a matrix product is about to use.
+So is one whose address is in a graph that the program has captured itself.
 Each gives wrong numbers without an error. Here a tree has a stream and workspaces that nothing else uses.
 """
 
@@ -25,6 +26,7 @@ from ..._editing.rewrite import wrap_in_place
 from ..._errors import ThreadSafetyWarning
 from ..._patch import NotNeeded, Patch
 from ..groundwork import PER_THREAD
+from .capture import programs_graphs
 from .turns import header_mentions, recording
 
 patch = Patch(
@@ -151,7 +153,7 @@ def _workspaces(edits: Edits, trees: ModuleType) -> None:
     clearing = home.clear_cublas_manager
 
     def sparing(wrapped: Any, tree: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (hasattr(tree, "_threadsafe_lane") and context.is_threaded()):
+        if not (hasattr(tree, "_threadsafe_lane") and (context.is_threaded() or programs_graphs)):
             return wrapped(*args, **kwargs)
         with swapped(home, "clear_cublas_manager", functools.partial(_lane_workspaces, tree, clearing)):
             return wrapped(*args, **kwargs)
@@ -174,8 +176,8 @@ def _lane_workspaces(tree: Any, clearing: Callable[[], AbstractContextManager[No
         torch._C._cuda_clearCublasWorkspaces()
         warnings.warn(
             'A function compiled with mode="reduce-overhead" uses streams of its own. Recording it frees '
-            "every thread's cuBLAS workspace, which can corrupt other threads' eager matrix products. "
-            "Let it finish recording before they begin.",
+            "every thread's cuBLAS workspace, which can corrupt other threads' eager matrix products, and "
+            "graphs that the program has captured itself. Let it finish recording before they begin.",
             ThreadSafetyWarning,
             stacklevel=1,
         )

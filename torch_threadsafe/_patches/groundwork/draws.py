@@ -7,8 +7,8 @@ its operator, but not take one out.
 
 import functools
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import torch
 
@@ -31,9 +31,18 @@ class Cpu:
     """None unless the patch `random_streams` is applied."""
 
 
+class _Locks(dict[int, Any]):
+    """By device."""
+
+    def __missing__(self, device: int) -> Any:
+        return self.setdefault(device, new_lock())
+
+
 class Cuda:
-    lock = new_lock()
+    locks: ClassVar = _Locks()
     generator: Callable[[int], Generator] | None = None
+    wrappers: Mapping[str, _Operator] = {}
+    """By operator. Each is called as `wrapper(generator, run, *args, **kwargs)`, before the draw."""
     gate: Turns | None = None
     """Where a draw has to wait for a capture to end, even one from a generator of the program's own."""
 
@@ -60,10 +69,10 @@ def is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-def draw_on_cuda(device: int, function: _Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def draw_on_cuda(device: int, function: _Operator, /, *args: Any, **kwargs: Any) -> Any:
     if Cuda.generator is not None and not is_capturing():
         return Cuda.generator(device).draw(function, args, kwargs)
-    with Cuda.lock:
+    with Cuda.locks[device]:
         return function(*args, **kwargs)
 
 
@@ -85,7 +94,7 @@ def _random_operators() -> list[Any]:
 
 
 def _kernel(operator: Any) -> _Operator:
-    keys = torch._C.DispatchKey
+    keys, name = torch._C.DispatchKey, operator.name()
     names = [argument.name for argument in operator._schema.arguments]
     place = names.index("generator") if "generator" in names else len(names)
     routes: dict[int, tuple[_Operator, bool, bool]] = {}  # by key set; asking one is as slow as a small draw
@@ -108,7 +117,9 @@ def _kernel(operator: Any) -> _Operator:
             device = _cuda_device(*args, *kwargs.values())
             default: Any = torch.cuda.default_generators[device]
             if given is None or given._cdata == default._cdata:
-                run, args, kwargs = draw_on_cuda, (device, run, args, kwargs), {}
+                run = functools.partial(draw_on_cuda, device, run)
+                if (wrapper := Cuda.wrappers.get(name)) and Cuda.generator is not None:
+                    run = functools.partial(wrapper, Cuda.generator(device), run)
             if Cuda.gate is not None:
                 return Cuda.gate.run(None, run, *args, **kwargs)
         return run(*args, **kwargs)

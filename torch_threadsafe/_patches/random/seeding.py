@@ -20,6 +20,8 @@ from ..._patch import Patch
 from ..cuda_graphs.capture import replays
 from ..groundwork import SCOPES, draws
 from ..groundwork.draws import Cpu, Cuda
+from ..state import operators
+from . import rnn_dropout
 
 patch = Patch(
     "random_streams",
@@ -88,11 +90,11 @@ class _NotStarted:
 
 class _CudaGenerators(dict[int, Generator]):
     def __missing__(self, device: int) -> Generator:
-        return self.setdefault(device, Generator(None, Cuda.lock, draws.intercept))
+        return self.setdefault(device, rnn_dropout.CudaGenerator(device))
 
     def started(self, device: int) -> Generator:
         if (generator := self[device]).real is None:
-            generator.real = torch.cuda.default_generators[device]
+            generator.real = rnn_dropout.Unnoticed(torch.cuda.default_generators[device])
         return generator
 
     def show(self) -> None:
@@ -135,11 +137,14 @@ def _current_device() -> int:
 @patch.step(
     "torch.cuda.random: _lazy_call current_device",
     "torch.cuda: default_generators _lazy_call _lazy_seed_tracker _tls",
+    "torch: _cudnn_rnn _cudnn_init_dropout_state Generator.graphsafe_get_state",
+    *operators.DISPATCHER,
     needs=[cpu],
 )
 def cuda(edits: Edits, random: ModuleType, root: ModuleType) -> None:
     generators, queued = _CudaGenerators(), root._lazy_seed_tracker.get_calls
     edits.replace(Cuda, "generator", generators.started)
+    edits.replace(Cuda, "wrappers", rnn_dropout.WRAPPERS)
     edits.on_undo(generators.show)
     edits.add(root._lazy_seed_tracker, "get_calls", lambda: [*queued(), (generators.show, [__name__])])
     targets = {

@@ -17,14 +17,17 @@ DISPATCHER = (
 
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
 _library: list[Any] = []
-_intercepted: set[Any] = set()
+_calls: dict[Any, list[Callable[..., Any]]] = {}  # by operator, outermost first
 
 
 def intercept(operator: Any, call: Callable[..., Any]) -> None:
     """Have `call(run, *args, **kwargs)` stand for `operator`. The caller holds the lock on blocks."""
-    if operator in _intercepted:
+    calls = _calls.setdefault(operator, [])
+    if call in calls:
         return
-    _intercepted.add(operator)
+    calls.append(call)
+    if len(calls) > 1:
+        return
     if not _library:
         _library.append(torch.library.Library("aten", "IMPL"))
     select = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
@@ -32,13 +35,18 @@ def intercept(operator: Any, call: Callable[..., Any]) -> None:
     def redispatch(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         return operator._handle.redispatch_boxed(keys - select, *args, **kwargs)
 
+    def kernel(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        for inner in calls[:0:-1]:
+            run = functools.partial(inner, run)
+        return call(run, *args, **kwargs)
+
     # Every call passes BackendSelect, unless its operator is decomposed at its autograd key.
     runs: dict[str, Callable[..., Any]] = {"BackendSelect": redispatch}
     if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"):
         runs |= {key: torch.library.get_kernel(operator, key).call_boxed for key in _AUTOGRAD_KEYS}
         _hide_from_tracers(operator)
     for key, run in runs.items():
-        _library[0].impl(operator, functools.partial(call, run), key, with_keyset=True)
+        _library[0].impl(operator, functools.partial(kernel, run), key, with_keyset=True)
 
 
 def _hide_from_tracers(operator: Any) -> None:
