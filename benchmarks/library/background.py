@@ -22,12 +22,18 @@ WORDS = "the film is not very good but I think the plot was fine and a little sl
 
 
 def load(kind, name, args, **options):
+    import torch
     import transformers
 
+    name, maker = args.model or name, getattr(transformers, kind)
     if args.layers:
         options["num_hidden_layers"] = args.layers
-    model = getattr(transformers, kind).from_pretrained(args.model or name, dtype="float32", **options)
-    return model.to(args.device), transformers.AutoTokenizer.from_pretrained(args.model or name)
+    torch.manual_seed(0)
+    if args.random:
+        model = maker.from_config(transformers.AutoConfig.from_pretrained(name, **options), dtype="float32")
+    else:
+        model = maker.from_pretrained(name, dtype="float32", **options)
+    return model.eval().to(args.device), transformers.AutoTokenizer.from_pretrained(name)
 
 
 def batches(count):
@@ -129,6 +135,7 @@ class Variant:
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=work, args=(name, args, theirs, self._cache.name))
         self._process.start()
+        theirs.close()  # so that its death ends our wait
 
     def play(self):
         """Each request's seconds, the process's CPU seconds, and `stats()`."""
@@ -158,16 +165,27 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--model", help="a Hugging Face id or a folder")
+    parser.add_argument("--random", action="store_true", help="seeded random weights; none are read")
+    parser.add_argument("--together", action="store_true", help="both start cold at once; needs spare cores")
     parser.add_argument("--layers", type=int, help="keep only this many of the model's layers")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--pause", type=float, default=5, help="seconds between passes while it compiles")
     args, variants, longest = parser.parse_args(), {}, {}
-    for name in ("background", "torch.compile"):
+
+    def start(name):
         variants[name] = Variant(name, args)
         seconds = until_warm(variants[name], args.pause)
         longest[name] = max(seconds)
         print(f"{name}: {len(seconds)} right answers, the longest in {longest[name]:.2f} s", flush=True)
+
+    with ThreadPoolExecutor(2 if args.together else 1) as pool:
+        try:
+            list(pool.map(start, ("background", "torch.compile")))
+        except BaseException:
+            for process in multiprocessing.active_children():
+                process.kill()
+            raise
     print(f"the longest request is {longest['torch.compile'] / longest['background']:.1f} times shorter")
 
     ratios = {"the clock": [], "CPU time": []}
