@@ -16,6 +16,7 @@ from dflash_train.corpus import Corpus, Subset
 from dflash_train.data.toy import synthetic
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.target.loading import load_text_config
+from dflash_train.training.schedule import Schedule
 
 # Without a GPU the "toy" size runs on the CPU. Its figures mean nothing; it shows that the scripts work.
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -51,9 +52,9 @@ TARGETS = {
 PRESETS = {"8b": "qwen3-8b", "27b": "qwen3.6-27b", "toy": "tiny"}
 
 
-def settings_for(size, **tables):
+def settings_for(size, recipe=1, **tables):
     """The preset for `size` with a random-weight target and up to 3072 tokens, and its drafter's config."""
-    settings = config.read_preset(PRESETS[size], recipe=1)
+    settings = config.read_preset(PRESETS[size], recipe)
     if size == "toy":
         changes = {"runtime": {"compile_mode": "none"}, "data": {"max_length": 320}}
     else:
@@ -66,6 +67,12 @@ def ragged_corpus(run, drafter):
     """Lengths spread evenly from 100 to the maximum. At least three quarters of each sample are trained."""
     dataset = synthetic(drafter.vocab_size, 2000, min_length=100, max_length=run.data.max_length)
     return Corpus(Subset(dataset), Subset(dataset, np.arange(0)), "")
+
+
+def first_step(run, drafter):
+    """The schedule over `ragged_corpus`, and its first job."""
+    schedule = Schedule(run, ragged_corpus(run, drafter))
+    return schedule, next(schedule.jobs())
 
 
 def synchronise():
@@ -83,13 +90,19 @@ def timed(work):
     return queued - start, time.perf_counter() - start
 
 
+def graphs_compiled():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def time_step(step, warm_up=5, repeats=15):
     for _ in range(warm_up):
         step()
     if DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
+    graphs = graphs_compiled()
     seconds = [timed(step)[1] for _ in range(repeats)]
     return {
+        "compiles": graphs_compiled() - graphs,
         "ms": 1000 * statistics.median(seconds),
         "ms_range": [1000 * min(seconds), 1000 * max(seconds)],
         "peak_gib": torch.cuda.max_memory_allocated() / GIB,

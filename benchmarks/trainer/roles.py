@@ -2,14 +2,13 @@
 
 import dataclasses
 import importlib.util
-import itertools
 
 import numpy as np
 import torch
 from common import (
     DEVICE,
+    first_step,
     print_profile,
-    ragged_corpus,
     release_memory,
     serve,
     settings_for,
@@ -23,7 +22,7 @@ from dflash_train.config import TargetConfig
 from dflash_train.devices import compute_dtype
 from dflash_train.target.loading import load_target
 from dflash_train.target.tapping import TappedTarget, truncate
-from dflash_train.training.schedule import Schedule, deal
+from dflash_train.training.schedule import deal
 
 GPUS = 8
 
@@ -70,8 +69,7 @@ def measure(size):
     release_memory()
     rehearse(run, config)
     wait_for_turn()
-    schedule = Schedule(run, ragged_corpus(run, config))
-    [job] = itertools.islice(schedule.jobs(), 1)
+    schedule, job = first_step(run, config)
     drafting = Drafting(run, config)
     replica, features = drafting.replica, drafting.features
 

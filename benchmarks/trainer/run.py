@@ -1,9 +1,9 @@
 """The trainer's GPU benchmarks. docs/dflash/performance.md says how to install the peers.
 
-    python benchmarks/trainer/run.py [step-8b] [step-27b] [threads] [roles]
+    python benchmarks/trainer/run.py [batch-8b] [step-8b] [step-27b] [threads] [roles]
 
-Each measurement has a process of its own. They all compile at once, and then take the card in turn. All
-four groups together need about 130 GB of GPU memory; on a smaller card, name one at a time.
+Each measurement has a process of its own. They all compile at once, and then take the card in turn, so
+name only as many groups as it can hold. batch-8b alone needs an H200.
 """
 
 import argparse
@@ -19,15 +19,8 @@ from pathlib import Path
 
 GROUPS = {
     # speculators comes first because it alone holds its memory while it waits.
-    "step-8b": [
-        "peers speculators 8b",
-        "peers specforge 8b",
-        "step 8b",
-        "step 8b fp8",
-        "step 8b flex",
-        "step 8b graphs",
-        "step 8b recipe-2",
-    ],
+    "batch-8b": ["peers speculators 8b", "peers speculators 8b matched", "step 8b batch"],
+    "step-8b": ["peers specforge 8b", "step 8b", "step 8b fp8", "step 8b flex", "step 8b graphs"],
     "step-27b": ["peers specforge 27b", "step 27b"],
     "roles": ["roles 27b"],
     "threads": ["threads 8b {steps}"],
@@ -92,24 +85,39 @@ def report_step(size, ours, results, variant):
     print(f"  without the update      {ours['row_ms']:6.1f} ms")
     if "products_ms" in ours:
         print(f"  its products alone      {ours['products_ms']:6.1f} ms")
-    if "agrees" not in ours:  # Another model than the peers'.
-        return
-    peers = {}
-    for peer in ("specforge", "speculators"):
-        if theirs := results.get(f"peers {peer} {size}"):
-            peers[f"{peer} {theirs['version']}"] = theirs
-            if "with_fused_adamw" in theirs:
-                peers["  given a fused AdamW"] = theirs["with_fused_adamw"]
-    for name, theirs in peers.items():
+    if theirs := results.get(f"peers specforge {size}"):
         speed, memory = theirs["ms"] / ours["ms"], ours["peak_gib"] / (theirs["peak_gib"] or math.nan)
         print(
-            f"  {name:23} {theirs['ms']:6.1f} ms  {theirs['peak_gib']:5.1f} GiB"
+            f"  specforge {theirs['version']:13} {theirs['ms']:6.1f} ms  {theirs['peak_gib']:5.1f} GiB"
             f"   ours is {speed:.2f}x as fast, in {memory:.2f} of its memory"
         )
     print(
         f"  against plain fp32: loss off by {ours['loss_error']:.1e}, worst gradient by "
         f"{ours['gradient_error']:.1e} (relative): {'agrees' if ours['agrees'] else 'DOES NOT AGREE'}"
     )
+
+
+def report_batch(size, ours, results):
+    print(f"\nThe drafter's work on {ours['samples']} samples ({ours['tokens']:,} tokens), {size} sizes")
+
+    def line(name, result):
+        least, most = result["ms_range"]
+        print(
+            f"  {name:32} {result['ms']:6,.0f} ms ({least:,.0f} to {most:,.0f})  "
+            f"{result['peak_gib']:5.1f} GiB  {result['rows']} rows, {result['slots']:,} slots, "
+            f"{result['updates']} update(s), {result['compiles']} compiles while timed"
+        )
+
+    line(f"dflash-train, recipe {ours['recipe']}", ours)
+    print(f"    its update takes {ours['update_ms']:,.0f} ms")
+    for name, variant in (("its defaults", ""), ("matched", " matched")):
+        if theirs := results.get(f"peers speculators {size}{variant}"):
+            line(f"speculators {theirs['version']}, {name}", theirs)
+            speed = (theirs["ms"] - theirs["masks_ms"]) / ours["ms"]
+            print(
+                f"    without its {theirs['masks_ms']:,.0f} ms of uncompiled masks, ours is {speed:.2f}x "
+                f"as fast for a sample, and {speed * ours['slots'] / theirs['slots']:.2f}x for a slot"
+            )
 
 
 def host_times(result):
@@ -156,6 +164,8 @@ def report(names, results):
         script, size, *variant = name.split()
         if name not in results:
             print(f"\nFAILED: {name}")
+        elif variant == ["batch"]:
+            report_batch(size, results[name], results)
         elif script == "step":
             report_step(size, results[name], results, "".join(f", {word}" for word in variant))
         elif script in ("threads", "roles"):

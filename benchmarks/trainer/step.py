@@ -1,13 +1,25 @@
-"""One drafter step of ours (masks, forward, backward, clipping, AdamW), checked against plain fp32."""
+"""One drafter step of ours: masks, forward, backward, clipping and the update.
+
+A full row under recipe 1, checked against plain fp32; or, as `batch`, ragged samples under the newest recipe.
+"""
 
 import dataclasses
 
 import numpy as np
 import torch
-from common import DEVICE, print_profile, release_memory, serve, settings_for, time_step, wait_for_turn
+from common import (
+    DEVICE,
+    first_step,
+    print_profile,
+    release_memory,
+    serve,
+    settings_for,
+    time_step,
+    wait_for_turn,
+)
 
 import torch_threadsafe
-from dflash_train.config import recipe_defaults
+from dflash_train.config import NEWEST_RECIPE
 from dflash_train.devices import compute_dtype, own_stream
 from dflash_train.devices.processes import World
 from dflash_train.drafter.model import initial_weights
@@ -25,7 +37,7 @@ VARIANTS = {
     "fp8": {"runtime": {"fp8": True}},
     "graphs": {"runtime": {"drafter_graphs": True}},
     "flex": {"runtime": {"attention": "flex"}},
-    "recipe-2": recipe_defaults(2),
+    "batch": {"recipe": NEWEST_RECIPE},
 }
 
 
@@ -125,6 +137,30 @@ def rehearse(run, config):
     Drafting(run, dataclasses.replace(config, layer_types=config.layer_types[:1])).step()
 
 
+def time_batch(drafting):
+    """The rows are packed beforehand, as the target threads would have them."""
+    schedule, job = first_step(drafting.run, drafting.config)
+    replica = drafting.replica
+    rows = [replica.pack(schedule.documents(job, plan)) for plan in job.rows]
+
+    def step(rows=rows):
+        for row in rows:
+            replica.add_row(row, drafting.features, train=True)
+        update(drafting.optimiser, replica)
+
+    step([rows[0], rows[-1]])
+    anchors = sum(plan.anchors for plan in job.rows)
+    return time_step(step, 0, 2) | {
+        "update_ms": time_step(lambda: update(drafting.optimiser, replica), 0, 1)["ms"],
+        "recipe": NEWEST_RECIPE,
+        "samples": drafting.run.train.batch_size,
+        "tokens": job.tokens,
+        "rows": len(rows),
+        "slots": anchors * drafting.config.block_size,
+        "updates": 1,
+    }
+
+
 def measure(size, variant=None):
     torch_threadsafe.install()
     run, config = settings_for(size, **VARIANTS[variant])
@@ -132,6 +168,8 @@ def measure(size, variant=None):
     wait_for_turn()
     with own_stream(DEVICE):
         drafting = Drafting(run, config)
+        if variant == "batch":
+            return time_batch(drafting)
         result = time_step(drafting.step)
         print_profile(drafting.step)
         result["row_ms"] = time_step(drafting.add_row, 1, 3)["ms"]
@@ -139,8 +177,6 @@ def measure(size, variant=None):
         if variant is None:
             result["products_ms"] = time_products(drafting)
         release_memory()
-        if config.dflash2:  # Under random weights its candidates are near-ties, which rounding decides.
-            return result
         return result | check_against_plain(drafting)
 
 

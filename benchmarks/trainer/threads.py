@@ -3,8 +3,17 @@
 import itertools
 import time
 
-import torch
-from common import DEVICE, GIB, ragged_corpus, serve, settings_for, synchronise, timed, wait_for_turn
+from common import (
+    DEVICE,
+    GIB,
+    graphs_compiled,
+    ragged_corpus,
+    serve,
+    settings_for,
+    synchronise,
+    timed,
+    wait_for_turn,
+)
 from roles import rehearse_target
 from step import rehearse
 
@@ -15,10 +24,6 @@ from dflash_train.drafter.model import initial_weights
 from dflash_train.training.steps import Trainer
 
 BATCH, STEPS_ALONE = 3, 10
-
-
-def graphs_compiled():
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def time_alone(trainer):

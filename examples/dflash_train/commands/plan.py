@@ -35,6 +35,13 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings, _ = train.resolve(args, needs_data=False)
+    plan = estimate(settings, args.gpus, args.gpu_memory * _GIB)
+    show_result(json.dumps(plan) if args.json else _describe(plan, args.gpus))
+    return 0
+
+
+def estimate(settings: RunConfig, gpus: int, memory: float) -> dict[str, Any]:
+    """What ``--json`` prints, for GPUs of `memory` bytes."""
     if settings.runtime.dtype == "float32":
         raise UserError("`plan` knows only runs in bfloat16; unset runtime.dtype")
 
@@ -51,11 +58,11 @@ def run(args: argparse.Namespace) -> int:
     drafter.check_fits(target)
     if (size := size_of(settings.target)).is_quantised:
         tell("The target is quantised, but is counted in bfloat16, so it may need fewer GPUs than this says.")
-    costs, memory = Costs(settings, drafter, size), args.gpu_memory * _GIB
+    costs = Costs(settings, drafter, size)
     load, steps = _load_and_steps(settings, tokenizer, target.vocab_size)
-    layout = best_layout(costs, load, args.gpus, memory)
+    layout = best_layout(costs, load, gpus, memory)
     fits = holds(memory, layout.fullest)
-    plan = {
+    return {
         "fits": fits,
         "gpus_per_target": gpus_per_target(costs, memory),
         "gpus": layout.gpus,
@@ -73,8 +80,6 @@ def run(args: argparse.Namespace) -> int:
         "hours": steps * layout.step_seconds / 3600 if fits and steps else None,
         "basis": _BASIS,
     }
-    show_result(json.dumps(plan) if args.json else _describe(plan, args.gpus))
-    return 0
 
 
 def _load_and_steps(run: RunConfig, tokenizer: Any, vocab_size: int) -> "tuple[Load, int | None]":
