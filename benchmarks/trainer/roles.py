@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from step import Drafting, rehearse, update
 import torch_threadsafe
 from dflash_train.config import TargetConfig
 from dflash_train.devices import compute_dtype
+from dflash_train.plan.costs import shared_update_seconds
 from dflash_train.target.loading import load_target
 from dflash_train.target.tapping import TappedTarget, truncate
 from dflash_train.training.schedule import deal
@@ -45,11 +47,10 @@ def link_bytes_per_second():
     return len(source) / min(timed(lambda: destination.copy_(source, non_blocking=True))[1] for _ in range(3))
 
 
-def project(job, target_seconds, drafter_seconds, update_seconds, exchange_seconds):
+def project(job, target_seconds, drafter_seconds, update_seconds):
     """The seconds a step for each number of target GPUs, with the rows that were timed shared out whole.
 
-    Each drafter but a tensor's owner sends its gradient and gets the weight back. No two copies are taken to
-    overlap, so each further drafter adds `exchange_seconds`.
+    `update_seconds(drafters)` is the update on that many GPUs, its copies included.
     """
     seconds = {}
     for targets in range(1, GPUS):
@@ -57,7 +58,7 @@ def project(job, target_seconds, drafter_seconds, update_seconds, exchange_secon
         shares = np.zeros(drafters)
         for drafter, plan in deal(job.rows, drafters):
             shares[drafter] += drafter_seconds[job.rows.index(plan)]
-        drafting = shares.max() + update_seconds / drafters + exchange_seconds * (drafters - 1)
+        drafting = shares.max() + update_seconds(drafters)
         seconds[targets] = max(target_seconds / targets, drafting)
     return seconds
 
@@ -84,7 +85,7 @@ def measure(size):
         [timed(lambda row=row: replica.add_row(row, features, train=True)) for row in map(pack, job.rows)]
     )
     update_host, update_seconds = timed(lambda: update(drafting.optimiser, replica))
-    weight_bytes = sum(weight.nbytes for weight in replica.drafter.parameters())
+    sizes = {name: weight.numel() for name, weight in replica.drafter.named_parameters()}
     rows = list(map(pack, job.rows))
     packing = timed(lambda: list(map(pack, job.rows)))[0]
     drafting = replica = None
@@ -96,9 +97,10 @@ def measure(size):
     print_profile(lambda: tapper.fill(rows[len(rows) // 2], features))
 
     link = link_bytes_per_second()
-    transfer, exchange = job.tokens * features.tapped[0].nbytes / link, 2 * weight_bytes / link
+    transfer = job.tokens * features.tapped[0].nbytes / link
+    shared_update = partial(shared_update_seconds, sizes, alone=update_seconds, link=link)
     host = {"target": target[:, 0].sum() + packing, "drafter": drafter[:, 0].sum(), "update": update_host}
-    seconds = project(job, target[:, 1].sum() + transfer, drafter[:, 1], update_seconds, exchange)
+    seconds = project(job, target[:, 1].sum() + transfer, drafter[:, 1], shared_update)
     return {
         "linear_attention_kernels": importlib.util.find_spec("fla") is not None,
         "samples": run.train.batch_size,
@@ -109,12 +111,12 @@ def measure(size):
         "host_ms_a_step": {role: 1000 * value for role, value in host.items()},
         "link_gb_per_second": link / 1e9,
         "transfer_ms_a_step": 1000 * transfer,
-        "exchange_ms_a_step": 1000 * exchange,
         "projection": [
             {
                 "targets": targets,
                 "drafters": GPUS - targets,
                 "tokens_per_second": job.tokens / step,
+                "update_ms": 1000 * shared_update(GPUS - targets),
                 "gil_load": sum(host.values()) / step,
             }
             for targets, step in seconds.items()

@@ -147,13 +147,13 @@ def report_roles(result):
         f"drafter {result['drafter_tokens_per_second']:,.0f} tokens/s\n"
         f"  host time a step: {host_times(result)}\n"
         f"PROJECTION for eight such GPUs, linked at {result['link_gb_per_second']:.0f} GB/s\n"
-        f"  a step moves states for {result['transfer_ms_a_step']:.0f} ms, "
-        f"gradients and weights for {result['exchange_ms_a_step']:.0f} ms for each drafter after the first"
+        f"  a step moves states for {result['transfer_ms_a_step']:.0f} ms"
     )
     best = max(result["projection"], key=lambda split: split["tokens_per_second"])
     for split in result["projection"]:
         print(
             f"  {split['targets']}+{split['drafters']}  {split['tokens_per_second']:7,.0f} tokens/s  "
+            f"update and exchange {split['update_ms']:3.0f} ms  "
             f"GIL load at most {split['gil_load']:.0%}{'  (best)' if split is best else ''}"
         )
 

@@ -99,11 +99,11 @@ def test_in_bfloat16_each_device_has_its_own_copies_and_they_equal_the_masters_a
 def test_a_dropped_copy_stops_the_run(dropped_from, seen_after, kept, dtype, tmp_path, monkeypatch, capsys):
     broadcast, stale = ShardedAdamW._broadcast, []
 
-    def dropping(optimiser, name):
-        device = next(device for device in optimiser.weights if device != optimiser._owners[name])
+    def dropping(optimiser, owner, names):
+        device, name = next(device for device in optimiser.weights if device != owner), "layers.1.o_proj"
         before = optimiser.weights[device][name].clone()
-        broadcast(optimiser, name)
-        if name == "layers.1.o_proj" and optimiser.updates >= dropped_from:
+        broadcast(optimiser, owner, names)
+        if name in names and optimiser.updates >= dropped_from:
             optimiser.weights[device][name].copy_(before)
             stale.append(device)
 

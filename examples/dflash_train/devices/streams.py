@@ -1,7 +1,9 @@
 """The streams, events and copies that keep the host from waiting for a device."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from itertools import permutations
 from time import monotonic, perf_counter, sleep
 from typing import Any
 
@@ -69,6 +71,54 @@ class Mark:
         if self._event is None or earlier._event is None:
             return self._time - earlier._time
         return float(earlier._event.elapsed_time(self._event)) / 1000
+
+
+class Exchange:
+    """Copies between devices that run beside each other, and beside the work on the current streams.
+
+    Send inside a ``with`` block. What was queued before the block is done before anything is overwritten, and
+    what is queued after it finds every copy done. Until then, write to nothing that was sent, and neither
+    touch nor free what receives it. On a CPU, whatever is queued has been done.
+    """
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = list(devices)
+        # A copy between GPUs holds up the current stream of both, so each link has its own at both ends. Each
+        # priority has its own pool of streams, and no worker or recording takes from this one.
+        self._links = {
+            link: {end: torch.cuda.Stream(end, priority=-2) for end in link if end.type == "cuda"}
+            for link in permutations(devices, 2)
+        }
+        self._streams = [stream for ends in self._links.values() for stream in ends.values()]
+
+    def __enter__(self) -> None:
+        for stream in self._streams:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+
+    def __exit__(self, *exception: object) -> None:
+        for stream in self._streams:
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+
+    def others(self, source: torch.device) -> list[torch.device]:
+        """Where `source` can send, in an order that keeps two sources from starting on one destination."""
+        place = self._devices.index(source)
+        return self._devices[place + 1 :] + self._devices[:place]
+
+    def send(
+        self,
+        source: torch.device,
+        destination: torch.device,
+        pairs: Iterable[tuple[torch.Tensor, torch.Tensor]],
+    ) -> None:
+        """Copy each pair's first tensor to its second, once the work queued on `source` so far is done."""
+        ends = self._links[source, destination]
+        if source in ends:
+            ends[source].wait_stream(torch.cuda.current_stream(source))
+        with ExitStack() as streams:
+            for stream in ends.values():
+                streams.enter_context(torch.cuda.stream(stream))
+            for pair in pairs:
+                transfer(*pair)
 
 
 def own_stream(device: torch.device) -> AbstractContextManager[Any]:

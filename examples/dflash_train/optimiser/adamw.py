@@ -4,7 +4,10 @@ With ``train.optimiser = "muon"`` the matrices go to `muon`, which keeps its mom
 
 Each tensor has one owning device. Gradients are summed onto the owner, which updates the master copy and
 sends the new weight to the other devices. Clipping and the refusal of non-finite gradients are decided on
-the device, so that the host never waits for a value. All work goes on each device's current stream.
+the device, so that the host never waits for a value. The arithmetic goes on each device's current stream.
+
+The copies go through an `Exchange`: all devices send their gradients at once, and each new weight leaves
+while its owner updates the next. Gradients are added in the order of the devices, whichever came first.
 
 Everything passes between devices by `transfer`, on CPUs and GPUs alike. `torch.cuda.nccl.broadcast` is no
 substitute: in torch 2.11 and 2.13 it ignores its root, and sends the first GPU's tensor.
@@ -13,6 +16,8 @@ substitute: in torch 2.11 and 2.13 it ignores its root, and sends the first GPU'
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain, zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +27,7 @@ from dflash_train.devices import moved, transfer
 from dflash_train.devices.compiling import Compiler
 from dflash_train.devices.graphs import Recordings
 from dflash_train.devices.processes import World
+from dflash_train.devices.streams import Exchange
 from dflash_train.drafter.model import joined_parts
 from dflash_train.optimiser import muon
 
@@ -63,6 +69,24 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.view(-1, math.gcd(tensor.numel(), 16)).detach()
 
 
+def shards(sizes: Mapping[str, int], devices: int) -> list[list[str]]:
+    """The names that each of that many devices owns, largest first. Tensors are shared out whole."""
+    owned: list[list[str]] = [[] for _ in range(devices)]
+    load = [0] * devices
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        owner = load.index(min(load))
+        owned[owner].append(name)
+        load[owner] += sizes[name]
+    return owned
+
+
+class _Batch(NamedTuple):
+    """Tensors of one owner that are updated by one call."""
+
+    names: list[str]
+    by_muon: bool
+
+
 class ShardedAdamW:
     def __init__(
         self,
@@ -90,26 +114,41 @@ class ShardedAdamW:
 
         #: For each device, the weights that its replicas compute with.
         self.weights: dict[torch.device, dict[str, Tensor]] = {device: {} for device in self._devices}
-        self._owners: dict[str, torch.device] = {}
+        sizes = {name: weight.numel() for name, weight in weights.items()}
+        self._owned = dict(zip(self._devices, shards(sizes, len(self._devices)), strict=True))
+        owners = {name: owner for owner, names in self._owned.items() for name in names}
+        # In an order that does not follow the devices, of which other processes may have another number.
+        self._owners = {name: owners[name] for name in shards(sizes, 1)[0]}
         self._state: dict[str, list[Tensor]] = {}
-        load = dict.fromkeys(self._devices, 0)
-        for name in sorted(weights, key=lambda name: -weights[name].numel()):
-            owner = self._owners[name] = min(load, key=load.__getitem__)
-            load[owner] += weights[name].numel()
+        for name, owner in self._owners.items():
             master = weights[name].to(owner, torch.float32, copy=True)
             self._state[name] = [master, torch.zeros_like(master), torch.zeros_like(master)]
             for device in self._devices:
                 is_master = device == owner and dtype == master.dtype
                 self.weights[device][name] = master if is_master else master.to(device, dtype, copy=True)
-        self._by_muon = [
-            batch
-            for device in self._devices
-            for batch in muon.batches(
-                {name: weights[name] for name in weights if self._owners[name] == device}
-            )
-            if run.train.optimiser == "muon"
+        self._exchange = Exchange(self._devices)
+        #: By source and owner, where the gradients of the owner's tensors arrive.
+        self._inboxes = {
+            (source, owner): [torch.empty_like(self.weights[owner][name]) for name in names]
+            for owner, names in self._owned.items()
+            for source in self._devices
+            if source != owner
+        }
+        # The devices take turns, so that none waits for the host to queue all of another's work.
+        turns = zip_longest(*(self._stages_of(device, weights) for device in self._devices))
+        self._stages = [stage for stage in chain.from_iterable(turns) if stage]
+
+    def _stages_of(self, owner: torch.device, weights: Mapping[str, Tensor]) -> list[list[_Batch]]:
+        """An owner's update, cut where it sends what it has so far. A recording cannot be cut."""
+        owned = {name: weight for name, weight in weights.items() if self._owners[name] == owner}
+        matrices = list(muon.batches(owned)) if self._train.optimiser == "muon" else []
+        batches = [_Batch(names, by_muon=True) for names in matrices]
+        batches += [
+            _Batch([name], by_muon=False)
+            for name in self._owned[owner]
+            if not any(name in names for names in matrices)
         ]
-        self._by_adamw = [name for name in self._owners if not any(name in batch for batch in self._by_muon)]
+        return [batches] if owner in self._recordings else [[batch] for batch in batches]
 
     def step(
         self, gradients: Sequence[Mapping[str, Tensor]], loss: Tensor, weight: Tensor, rate: float
@@ -126,15 +165,17 @@ class ShardedAdamW:
         scale = (train.clip_norm / (norm + 1e-6)).clamp(max=1) / weight
         corrections = [1 - beta**self._updates for beta in (train.beta1, train.beta2)]
         factors = torch.stack([finite, scale, torch.full_like(scale, rate), *corrections]).float()
-        for device in self._devices:
+        for device in self._devices:  # Before any update, which these copies would have to wait for.
             transfer(factors, self._factors[device])
-            update = partial(self._update, device, summed)
-            if device in self._recordings:
-                self._recordings[device].run(tuple(map(Tensor.data_ptr, summed.values())), update)
-            else:
-                update()
-        for name in self._owners:
-            self._broadcast(name)
+        with self._exchange:
+            for stage in self._stages:
+                owner = self._owners[stage[0].names[0]]
+                update = partial(self._update, owner, stage, summed)
+                if owner in self._recordings:
+                    self._recordings[owner].run(tuple(map(Tensor.data_ptr, summed.values())), update)
+                else:
+                    update()
+                self._broadcast(owner, [name for batch in stage for name in batch.names])
         return norm
 
     @property
@@ -153,23 +194,24 @@ class ShardedAdamW:
                 tensor.copy_(tensors[name])
         for name, master in self.state("weights").items():
             self.weights[self._owners[name]][name].copy_(master)
-            self._broadcast(name)
+        with self._exchange:
+            for owner, names in self._owned.items():
+                self._broadcast(owner, names)
 
-    def _update(self, device: torch.device, summed: Mapping[str, Tensor]) -> None:
-        """Update the tensors that `device` owns."""
-        for batch in self._by_muon:
-            if self._owners[batch[0]] == device:
-                self._update_by_muon(batch, summed, self._factors[device])
-        for name in self._by_adamw:
-            if self._owners[name] == device:
-                state, new_weight = self._state[name], self.weights[device][name]
-                self._compilers[device].run(
-                    adamw_update,
-                    *map(_flat, (summed[name], *state)),
-                    None if new_weight is state[0] else _flat(new_weight),
-                    self._factors[device],
-                    self._train,
-                )
+    def _update(self, owner: torch.device, stage: Sequence[_Batch], summed: Mapping[str, Tensor]) -> None:
+        for names, by_muon in stage:
+            if by_muon:
+                self._update_by_muon(names, summed, self._factors[owner])
+                continue
+            [name] = names
+            state, new_weight = self._state[name], self.weights[owner][name]
+            self._compilers[owner].run(
+                adamw_update,
+                *map(_flat, (summed[name], *state)),
+                None if new_weight is state[0] else _flat(new_weight),
+                self._factors[owner],
+                self._train,
+            )
 
     def _update_by_muon(self, names: Sequence[str], summed: Mapping[str, Tensor], factors: Tensor) -> None:
         masters, momenta = ([self._state[name][kind] for name in names] for kind in (0, 1))
@@ -180,31 +222,31 @@ class ShardedAdamW:
             torch._foreach_copy_(weights, masters)
 
     def _sum(self, gradients: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-        per_device: dict[torch.device, list[Tensor]] = {}
+        per_device: dict[torch.device, Mapping[str, Tensor]] = {}
         for device, replica in zip(self._replica_devices, gradients, strict=True):
-            tensors = [replica[name] for name in self._owners]
-            if per_device.setdefault(device, tensors) is not tensors:
-                torch._foreach_add_(per_device[device], tensors)
-        summed = {}
-        for (name, owner), *parts in zip(self._owners.items(), *per_device.values(), strict=True):
-            root = self._devices.index(owner)
-            for part in parts[:root] + parts[root + 1 :]:
-                parts[root] += moved(part, owner)
-            summed[name] = self._world.sum(parts[root])
-        return summed
+            if (first := per_device.setdefault(device, replica)) is not replica:
+                torch._foreach_add_(*([part[name] for name in self._owners] for part in (first, replica)))
+        with self._exchange:
+            for source, part in per_device.items():
+                for owner in self._exchange.others(source):
+                    sent = (part[name] for name in self._owned[owner])
+                    self._exchange.send(source, owner, zip(sent, self._inboxes[source, owner], strict=True))
+        for (_, owner), arrived in self._inboxes.items():
+            if arrived:
+                torch._foreach_add_([per_device[owner][name] for name in self._owned[owner]], arrived)
+        return {name: self._world.sum(per_device[owner][name]) for name, owner in self._owners.items()}
 
     def _norm(self, summed: Mapping[str, Tensor]) -> Tensor:
         norms = []
-        for device in self._devices:
-            if owned := [summed[name] for name, owner in self._owners.items() if owner == device]:
+        for names in self._owned.values():
+            if owned := [summed[name] for name in names]:
                 norms.append(
                     moved(torch.stack(torch._foreach_norm(owned, 2, torch.float32)), self._devices[0])
                 )
         # In float64 the order of the sum, which follows the sharding, does not show in the result.
         return torch.cat(norms).double().square().sum().sqrt().float()
 
-    def _broadcast(self, name: str) -> None:
-        owner = self._owners[name]
-        for device in self._devices:
-            if device != owner:
-                transfer(self.weights[owner][name], self.weights[device][name])
+    def _broadcast(self, owner: torch.device, names: Sequence[str]) -> None:
+        for device in self._exchange.others(owner):
+            pairs = ((self.weights[owner][name], self.weights[device][name]) for name in names)
+            self._exchange.send(owner, device, pairs)

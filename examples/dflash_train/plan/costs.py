@@ -3,12 +3,13 @@
 docs/dflash/planning.md says which measurement each constant comes from.
 """
 
-import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from dflash_train.config import RunConfig
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import is_table, joined_parts, weight_shapes
+from dflash_train.optimiser import shards
 from dflash_train.target.sizes import TargetSize
 from dflash_train.target.stages import share_out
 from dflash_train.target.tapping import layers_run
@@ -35,6 +36,25 @@ class Load(NamedTuple):
     anchors: float
 
 
+def _largest_shard(sizes: Mapping[str, int], gpus: int) -> list[int]:
+    return max(([sizes[name] for name in names] for names in shards(sizes, gpus)), key=sum)
+
+
+def shared_update_seconds(
+    sizes: Mapping[str, int], gpus: int, alone: float, link: float = _LINK_BYTES_A_SECOND
+) -> float:
+    """What the drafters wait for an update that takes one GPU `alone`, with its copies, on that many GPUs.
+
+    `sizes` count each tensor's values, and `link` the bytes a second that a GPU can send, and receive.
+    The GPU that owns most sets the pace. It receives its tensors' gradients from every other, and sends every
+    other the new weights while it updates; but nothing leaves before the first tensor is done.
+    """
+    shard = _largest_shard(sizes, gpus)
+    copying = (gpus - 1) * _BF16 * sum(shard) / link
+    updating = alone * sum(shard) / sum(sizes.values())
+    return copying + max(copying, updating) + min(copying, updating) * max(shard) / sum(shard)
+
+
 class Costs:
     def __init__(self, run: RunConfig, drafter: DrafterConfig, target: TargetSize) -> None:
         self.run, self._drafter, self._target = run, drafter, target
@@ -43,7 +63,8 @@ class Costs:
         self._matrices = {
             name: shape for name, shape in shapes.items() if len(shape) == 2 and not is_table(name)
         }
-        self.parameters = sum(map(math.prod, shapes.values()))
+        self._sizes = {name: shape.numel() for name, shape in shapes.items()}
+        self.parameters = sum(self._sizes.values())
         self._head = drafter.vocab_size * drafter.hidden_size
         self._tapped = drafter.tapped_size + (drafter.hidden_size if run.train.distillation else 0)
         self._share_of_rate = drafter.hidden_size / (drafter.hidden_size + _HALF_RATE_WIDTH)
@@ -61,21 +82,17 @@ class Costs:
             products += shape.numel() * passes
         return 2 * products / (_DRAFTER_RATE * self._share_of_rate)
 
-    def update_seconds(self) -> float:
+    def update_seconds(self, gpus: int = 1) -> float:
         seconds = _ADAMW_SECONDS_A_PARAMETER * self.parameters
         if self.run.train.optimiser == "muon":
             for name, (rows, columns) in self._matrices.items():
                 short, long = sorted((rows // (parts := joined_parts(name)), columns))
                 operations = parts * 5 * 2 * short**2 * (2 * long + short)
                 seconds += operations / (_MUON_RATE * self._share_of_rate)
-        return seconds
+        return shared_update_seconds(self._sizes, gpus, seconds)
 
     def hand_over_seconds(self, load: Load) -> float:
         return _BF16 * self._tapped * load.tokens / _LINK_BYTES_A_SECOND
-
-    def exchange_seconds(self) -> float:
-        """What each drafter GPU after the first adds to a step: gradients one way, and weights the other."""
-        return 2 * _BF16 * self.parameters / _LINK_BYTES_A_SECOND
 
     def target_bytes(self, stages: int) -> int:
         """On the fullest GPU of one copy. Each stage has a thread, with a document in the making."""
@@ -86,8 +103,12 @@ class Costs:
         return _BF16 * (max(weights) + stages * document)
 
     def resident_bytes(self, gpus: int) -> int:
-        """On each of that many drafter GPUs, whatever its threads: state, weights and the target's head."""
-        return _MASTER_AND_MOMENTS * self.parameters // gpus + _BF16 * (self.parameters + self._head)
+        """On the fullest of that many drafter GPUs, whatever its threads.
+
+        Its share of the state, room for the others' gradients of that, the weights and the target's head.
+        """
+        owned = sum(_largest_shard(self._sizes, gpus))
+        return _MASTER_AND_MOMENTS * owned + _BF16 * ((gpus - 1) * owned + self.parameters + self._head)
 
     def row_bytes(self) -> int:
         """What the largest row holds when its backward pass begins."""

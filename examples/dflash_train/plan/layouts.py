@@ -61,7 +61,7 @@ def apart(costs: Costs, load: Load, stages: int, targets: int, drafters: int) ->
     names = [f"cuda:{index}" for index in range(targets + drafters)]
     work = _work(costs, load)
     reading = (work.target + costs.hand_over_seconds(load)) / targets
-    drafting = (work.drafter + work.update) / drafters + costs.exchange_seconds() * (drafters - 1)
+    drafting = work.drafter / drafters + costs.update_seconds(drafters)
     return Layout(
         ",".join("+".join(names[start : start + stages]) for start in range(0, targets, stages)),
         ",".join(names[targets:]),
