@@ -29,6 +29,8 @@ from torch_threadsafe import (
 from torch_threadsafe._check.harness import TIMEOUT, Gate, Worker
 from torch_threadsafe._check.races import Backend, Net, compile_held_in_backend
 from torch_threadsafe._core.compile_lock import compile_lock
+from torch_threadsafe._editing.edits import Edits
+from torch_threadsafe._editing.rewrite import wrap_in_place
 from torch_threadsafe._long_waits import PATIENCE_VARIABLE
 from torch_threadsafe._patch import PATCHES
 from torch_threadsafe._patches import forks
@@ -339,6 +341,19 @@ def test_only_what_the_docs_list_is_changed_in_the_standard_library():
     assert len(changed) > 15 and not changed - allowed, changed - allowed
     manual = (Path(__file__).parents[2] / "docs/limits.md").read_text()
     assert [module for module in STANDARD_LIBRARY if f"`{module.partition('._')[0]}" not in manual] == []
+
+
+def test_two_functions_from_one_decorator_are_wrapped_apart():
+    def scaled(factor):
+        def times(value):
+            return factor * value
+
+        return times
+
+    double, triple, edits = scaled(2), scaled(3), Edits()
+    for function in (double, triple):
+        wrap_in_place(edits, function, lambda original, /, value: original(value) + 1)
+    assert (double(1), triple(1)) == (3, 4)
 
 
 def test_no_module_imports_itself_by_way_of_others():

@@ -188,7 +188,8 @@ def _warn_past_wrappers(message: Any, category: Any = None, stacklevel: int = 1)
 
 
 def _bind(function: FunctionType, label: str, value: object) -> str:
-    name = f"_threadsafe_{label}"
+    # All that one decorator makes have the same code and globals, and only their cells tell them apart.
+    name = f"_threadsafe_{label}_{id(function)}" if function.__closure__ else f"_threadsafe_{label}"
     function.__globals__[name] = value
     return name
 
