@@ -106,8 +106,8 @@ def rate_and_memory(lenders, ask, device):
 
 def serving(device):
     def graphed():
-        model = launch_bound_model(32, device)
-        model.compile(**{"mode": "reduce-overhead"} if device == "cuda" else {"backend": "eager"})
+        options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "eager"}
+        model = torch.compile(launch_bound_model(32, device), **options)
         return model, lambda model: model(torch.ones(8, 256, device=device)).cpu()
 
     def pipeline():

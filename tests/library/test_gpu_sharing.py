@@ -28,11 +28,11 @@ def test_replicas_hold_the_weights_once_and_replay_graphs():
     model, replays = mlp().requires_grad_(False), count_replays()
     batches = torch.randn(4, 8, 256, device="cuda").unbind()
     expected, before = [model(x) for x in batches], torch.cuda.memory_allocated()
-    model.compile(mode="reduce-overhead")
-    pool = torch_threadsafe.Replicas(model, size=4)
+    pool = torch_threadsafe.Replicas(torch.compile(model, mode="reduce-overhead"), size=4)
     assert torch.cuda.memory_allocated() == before
     serve(call, batches, expected)
-    assert len(replays) >= 4 * 15 and torch_threadsafe.stats()["compiles"] == 1
+    assert len(replays) >= 4 * 15
+    assert torch_threadsafe.stats()["compiles"] == 1
 
 
 @needs("accelerate")

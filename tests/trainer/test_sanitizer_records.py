@@ -2,9 +2,10 @@
 
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
-from torch.cuda._sanitizer import EventHandler
+import torch
 
 from tests.trainer.sanitize_every_thread import number_launches_by_thread
 
@@ -15,6 +16,10 @@ TARGET, OTHER_TARGET, DRAFTER, READY, BUFFER = range(1, 6)
     ("renumbered", "waits", "reports"), [(False, True, 1), (True, True, 0), (True, False, 1)]
 )
 def test_a_launch_by_another_thread_makes_no_race_of_an_ordered_read(renumbered, waits, reports, monkeypatch):
+    # Importing it would trace this process's GPU calls for good, and its callbacks swallow pending errors.
+    with mock.patch.object(torch._C, "_activate_gpu_trace"):
+        from torch.cuda._sanitizer import EventHandler
+
     handler, extract = EventHandler(), traceback.StackSummary.extract
     if renumbered:
         number_launches_by_thread(handler)
