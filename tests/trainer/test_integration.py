@@ -11,6 +11,7 @@ from tests.trainer.runs import EVERY_UPGRADE, ONE_AND_ONE, assert_same_run, fini
 
 FLEX_ON_CPU = Path(__file__).with_name("flex_on_cpu.py")
 COUNT_REPLAYS = Path(__file__).with_name("count_replays.py")
+REHEARSE_ANYWHERE = Path(__file__).with_name("rehearse_anywhere.py")
 STEPS = 8
 # Samples differ in their number of anchors as well as in length.
 RAGGED = ["--set", "train.anchors=64", "--set", "runtime.row_anchors=96"]
@@ -71,11 +72,14 @@ def test_the_flex_path_fails_without_install(tmp_path):
     assert status == -signal.SIGSEGV or "using FX to symbolically trace a dynamo-optimized function" in output
 
 
-def test_the_dense_path_through_inductor_gives_the_oracles_losses(oracle, tmp_path):
-    flags = tiny(tmp_path, *RAGGED, "--set", "runtime.cpu_backend=inductor", steps=STEPS)
-    status, output = finished("-m", "dflash_train", *flags)
-    assert status == 0, output
-    assert_same_run(tmp_path, oracle)
+def test_inductor_gives_the_oracles_losses_with_what_the_helpers_compiled(oracle, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    flags = tiny(tmp_path / "run", *RAGGED, "--set", "runtime.cpu_backend=inductor", steps=STEPS)
+    status, output = finished(REHEARSE_ANYWHERE, *flags)
+    assert status == 0 and "compiled ahead" not in output, output
+    assert_same_run(tmp_path / "run", oracle)
+    # Only a layer has tensors as small as those for which the update is compiled apart.
+    assert printed(output, "hit") == {"hit": GRAPHS - 1, "miss": 1}
 
 
 @pytest.mark.gpu

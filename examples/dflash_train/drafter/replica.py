@@ -251,12 +251,14 @@ class Replica:
         else:
             self.drafter.zero_grad()
 
-    def warm_up(self) -> None:
-        """Run the largest row, so that kernels are tuned for it and a lack of memory shows before step 1."""
+    def largest_row(self) -> Row:
         tokens = self._run.row_tokens
         anchors = np.linspace(0, tokens - 2, self._run.row_anchors).astype(np.int64)
-        row = self.pack([Document(np.zeros(tokens, np.int64), np.ones(tokens, np.bool_), anchors)])
-        features = self.new_features()
+        return self.pack([Document(np.zeros(tokens, np.int64), np.ones(tokens, np.bool_), anchors)])
+
+    def warm_up(self) -> None:
+        """Run the largest row, so that kernels are tuned for it and a lack of memory shows before step 1."""
+        row, features = self.largest_row(), self.new_features()
         self.reset()
         for _ in range(2):  # The second time, the first one's gradients are held too.
             self.add_row(row, features, train=True)

@@ -35,6 +35,7 @@ from dflash_train.target.loading import check_loadable, check_tappable, load_tex
 from dflash_train.target.serving import serving_warning
 from dflash_train.target.sizes import size_of
 from dflash_train.target.tapping import hand_over, layers_run
+from dflash_train.training import rehearsal
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,14 @@ class Start:
 
 
 def check(
-    run: RunConfig, folder: RunFolder, placement: Placement, world: World, display: Display, *, resume: bool
+    run: RunConfig,
+    folder: RunFolder,
+    placement: Placement,
+    world: World,
+    display: Display,
+    ahead: rehearsal.Rehearsal,
+    *,
+    resume: bool,
 ) -> Start:
     by_flex = [uses_flex(run.runtime, device) for device in placement.drafters]
     if world.is_leader and folder.holds_results() and not resume:
@@ -101,6 +109,8 @@ def check(
     if run.runtime.fp8:
         _check_fp8_sizes(drafter)
     _check_memory(run, drafter, placement)
+    if rehearsal.pays(run, drafter, placement.drafters[0]):
+        ahead.start(run, drafter, placement.drafters[0])
     check_links(placement, world, hand_over)
     _check_kernels(run, drafter, placement)
 

@@ -24,6 +24,7 @@ from dflash_train.output.metrics import MetricsLog, Record
 from dflash_train.output.publishing import publish
 from dflash_train.output.tracking import tracking
 from dflash_train.training import preflight
+from dflash_train.training.rehearsal import Rehearsal
 from dflash_train.training.signals import catching_signals
 from dflash_train.training.steps import Step, Trainer
 
@@ -65,18 +66,22 @@ class _Session:
         #: Older checkpoints stay until a later step shows that the newest one's weights had not diverged.
         self._awaits_proof = False
 
-        self._start = start = preflight.check(run, folder, placement, world, display, resume=resume)
-        self._run = run = replace(run, data=replace(run.data, date=start.date))
-        weights, corpus = start.weights(run), start.corpus
-        display.tell(
-            f"Drafter: {sum(map(torch.numel, weights.values())):,} parameters. "
-            f"Data: {len(corpus.train):,} samples, and {len(corpus.held_out):,} held out.\n"
-            f"{placement.describe()}"
-        )
-        untrained = start.init_from is None
-        self._trainer = Trainer(
-            run, start.drafter, weights, corpus, placement, world, display.tell, untrained
-        )
+        with closing(Rehearsal()) as ahead:
+            self._start = start = preflight.check(
+                run, folder, placement, world, display, ahead, resume=resume
+            )
+            self._run = run = replace(run, data=replace(run.data, date=start.date))
+            weights, corpus = start.weights(run), start.corpus
+            display.tell(
+                f"Drafter: {sum(map(torch.numel, weights.values())):,} parameters. "
+                f"Data: {len(corpus.train):,} samples, and {len(corpus.held_out):,} held out.\n"
+                f"{placement.describe()}"
+            )
+            untrained = start.init_from is None
+            self._trainer = Trainer(
+                run, start.drafter, weights, corpus, placement, world, display.tell, untrained
+            )
+            ahead.finish(display.tell)
         self._pace = Pace(self._trainer.schedule.steps)
         if start.resumed:
             self._trainer.optimiser.restore(start.resumed.states(), start.resumed.updates)
