@@ -49,6 +49,68 @@ def test_each_thread_gets_its_own_attention_kernel():
     assert torch.equal(attend(), math), "a plain call was undone by another thread's block"
 
 
+def with_math(q):
+    with sdpa_kernel(MATH):
+        return scaled_dot_product_attention(q, q, q)
+
+
+def attention_beside_a_compiled_choice(backend, where):
+    """`where` is the stage at which the graph is held inside its block: "trace", "backend" or "run"."""
+
+    def wait(x):
+        if stage[-1] == where:
+            gate()
+        return x.clone()
+
+    def compile_graph(graph, inputs):
+        stage.append("backend")
+        compiled = torch._dynamo.lookup_backend(backend)(graph, inputs)
+        stage.append("run")
+        return compiled
+
+    def model(q):
+        with sdpa_kernel(MATH):
+            return scaled_dot_product_attention(pause(q), q, q)
+
+    pause = torch.library.custom_op(f"tests::{where}", wait, mutates_args=(), schema="(Tensor x) -> Tensor")
+    pause.register_fake(wait)
+    math, flash, gate, stage = attend(MATH), attend(FLASH), Gate(), ["trace"]
+    own, others = race(lambda: torch.compile(model, backend=compile_graph, fullgraph=True)(Q), gate, attend)
+    assert torch.equal(others, flash), "it got the graph's kernel"
+    assert torch.equal(own, math) and torch.equal(attend(), flash)
+
+
+@cured_by("sdpa_kernel.while_traced", "the graph's kernel")
+def test_a_choice_that_dynamo_traces_is_its_own():
+    attention_beside_a_compiled_choice("eager", "trace")
+
+
+@cured_by("sdpa_kernel.in_graphs", "the graph's kernel")
+def test_a_choice_that_a_backend_traces_is_its_own():
+    attention_beside_a_compiled_choice("aot_eager", "backend")
+
+
+@cured_by("sdpa_kernel.in_graphs", "the graph's kernel")
+def test_a_choice_in_a_running_graph_is_its_own():
+    attention_beside_a_compiled_choice("eager", "run")
+
+
+@as_on_stock
+def test_a_graph_leaves_the_choice_that_it_was_traced_under():
+    def broken(q):
+        with sdpa_kernel(MATH):
+            torch._dynamo.graph_break()
+            return scaled_dot_product_attention(q, q, q)
+
+    math, enabled = Worker(lambda: attend(MATH)).result(), torch.backends.cuda.flash_sdp_enabled
+    compiled = torch.compile(with_math, backend="eager", fullgraph=True)
+    assert torch.equal(torch.compile(broken, backend="eager")(Q), math) and enabled()
+    with sdpa_kernel(MATH):
+        assert torch.equal(compiled(Q), math)
+    assert enabled()
+    assert torch.equal(compiled(Q), math) and not enabled()
+
+
 def survives_an_overlap(block, read):
     """The first block to end leaves the setting to the second, which restores the original."""
 

@@ -11,6 +11,7 @@ different choices take turns.
 import copy
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -20,10 +21,10 @@ from ..._core import context
 from ..._core.context import Block
 from ..._core.slot import Slot
 from ..._core.turns import Turns
-from ..._editing.edits import Edits
+from ..._editing.edits import Edits, expect_parameters
 from ..._editing.rewrite import redirect, wrap_in_place
 from ..._patch import Patch
-from ..groundwork import SCOPES
+from ..groundwork import SCOPES, WITH_DYNAMO
 from .operators import DISPATCHER, intercept
 
 patch = Patch("sdpa_kernel", "an sdpa_kernel() block chooses the backends for its own work", uses=SCOPES)
@@ -47,21 +48,27 @@ class _Flags:
         self.turns = Turns()
         self._written: _Choice | None = None  # protected by the lock on blocks, as the real flags are
 
-    def own_choice(self, choosing: Iterator[Any]) -> Iterator[Any]:
-        """Run the generator of `sdpa_kernel` as a block."""
+    @contextmanager
+    def block(self, *lasting: str) -> Iterator[None]:
+        """For code that changes the choice and restores it. What it leaves of `lasting` outlasts it."""
         with context.lock:
             if context.is_threaded():
                 intercept(torch.ops.aten.scaled_dot_product_attention.default, _attend)
             if self.choice.shared is None:
                 self.choice.shared = {getter: getattr(torch._C, getter)() for getter in self._setters}
-            block, before = Block({self.choice: self.choice.get()}), self._get(_ORDER)
+            block, before = Block({self.choice: self.choice.get()}), [*map(self._get, lasting)]
         try:
-            yield from choosing
+            yield
         finally:
-            order = self._get(_ORDER)
+            after = [*map(self._get, lasting)]
             block.end()
-            if order != before:  # torch restores the order of the enabled backends only
-                self._set(_ORDER, order)
+            for getter, old, new in zip(lasting, before, after, strict=True):
+                if new != old:
+                    self._set(getter, new)
+
+    def block_of_a_graph(self) -> AbstractContextManager[None]:
+        """A graph sets the choice with plain calls, and goes back to the one that it was traced under."""
+        return self.block(*self._setters)
 
     def _get(self, getter: str) -> Any:
         with context.lock:
@@ -136,7 +143,8 @@ def _backends(edits: Edits, attention: ModuleType, cuda: ModuleType) -> None:
     flags = _Flags(list(attention._backend_names))
 
     def sdpa_kernel(original: Callable[..., Iterator[Any]], /, **arguments: Any) -> Iterator[Any]:
-        return flags.own_choice(original(**arguments))
+        with flags.block(_ORDER):  # torch restores the order of the enabled backends only
+            yield from original(**arguments)
 
     for function in (attention._cur_sdpa_kernel_backends, attention._sdpa_kernel):
         redirect(edits, function, {"torch._C": flags})
@@ -145,6 +153,57 @@ def _backends(edits: Edits, attention: ModuleType, cuda: ModuleType) -> None:
     wrap_in_place(edits, attention.sdpa_kernel.__wrapped__, sdpa_kernel)
     _installed[:] = [flags]
     edits.on_undo(_installed.clear)
+
+
+@patch.step(
+    "torch._dynamo.variables.ctx_manager: SDPAKernelVariable.enter",
+    "torch._dynamo.output_graph: OutputGraph.add_cleanup_hook",
+    needs=[_backends],
+)
+def _while_traced(edits: Edits, managers: ModuleType) -> None:
+    def enter(original: Callable[..., Any], /, self: Any, tx: Any) -> Any:
+        tx.output.add_cleanup_hook((block := ExitStack()).close)  # It runs after Dynamo's own restoring.
+        block.enter_context(flags.block_of_a_graph())
+        return original(self, tx)
+
+    flags = _installed[0]
+    expect_parameters(managers.SDPAKernelVariable.enter, "self", "tx")
+    wrap_in_place(edits, managers.SDPAKernelVariable.enter, enter)
+
+
+@patch.step(
+    "torch.fx.graph_module: _method_from_src",
+    "torch.fx.interpreter: Interpreter.run",
+    "torch.nn.attention: _sdpa_kernel",
+    WITH_DYNAMO,
+    needs=[_backends],
+)
+def _in_graphs(edits: Edits, graph_module: ModuleType, fx: ModuleType, attention: ModuleType) -> None:
+    """Dynamo's graph is run as generated code, or node by node if a backend traces it again."""
+
+    def generate(original: Callable[..., Any], /, **arguments: Any) -> Any:
+        method = original(**arguments)
+        return _in_own_block(method) if "_sdpa_kernel" in method.__code__.co_names else method
+
+    def run(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(self, *args, **kwargs)
+        chooses = self.graph.find_nodes(op="call_function", target=attention._sdpa_kernel, sort=False)
+        return (_in_own_block(original) if chooses else original)(self, *args, **kwargs)
+
+    wrap_in_place(edits, graph_module._method_from_src, generate)
+    wrap_in_place(edits, fx.Interpreter.run, run)
+
+
+def _in_own_block(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not (_installed and context.is_threaded()):
+            return function(*args, **kwargs)
+        with _installed[0].block_of_a_graph():
+            return function(*args, **kwargs)
+
+    return run
 
 
 class _ScopedVariable(Slot[Any]):
