@@ -234,3 +234,39 @@ def test_tf32_stays_in_its_block():
     alone = results(), in_block()
     assert alone[0][0] != alone[1][0] and alone[0][1] != alone[1][1]
     assert race(in_block, gate, results) == alone[::-1]
+
+
+@isolated()
+def test_a_flag_that_is_restored_by_hand_beside_an_assignment_in_a_block_does_not_stick():
+    def by_hand(read, write, value, between):
+        before = read()
+        write(value)
+        between()
+        write(before)
+        return read()
+
+    flags = [
+        (
+            lambda: cudnn.flags(benchmark=False),
+            lambda: cudnn.benchmark,
+            lambda on: setattr(cudnn, "benchmark", on),
+            True,
+        ),
+        (
+            lambda: scoped(matmul_precision="highest"),
+            torch.get_float32_matmul_precision,
+            torch.set_float32_matmul_precision,
+            "high",
+        ),
+    ]
+    for block, read, write, value in flags:
+        gate, before = Gate(), read()
+
+        def in_block(block=block, read=read, write=write, value=value, before=before):
+            with block():
+                assert by_hand(read, write, value, int) == before
+                write(value)
+                assert read() == value
+
+        race(functools.partial(by_hand, read, write, value, gate), gate, in_block)
+        assert read() == before, "it stuck"

@@ -9,6 +9,7 @@ released, so a compile sees one value from start to end.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
@@ -24,6 +25,7 @@ from ..._core.slot import PerThread, Slot
 from ..._core.turns import Turns
 from ..groundwork.draws import is_capturing
 from .operators import intercept
+from .setting import Setting, SettingInBlock
 
 _T = TypeVar("_T")
 
@@ -41,12 +43,17 @@ PRODUCTS = (
 )
 """Those that ask for a precision, or whether oneDNN is on."""
 
+MATMUL_PRECISION = "matmul precision"
+"""The name of each of the settings for it."""
+
 
 class Flags(NamedTuple):
     """Some of the real flags. `write` takes what `read` gave."""
 
     read: Callable[[], tuple[Any, ...]]
     write: Callable[..., object]
+    names: frozenset[str] = frozenset()
+    """The public settings among them, such as "torch.backends.cudnn.enabled"."""
 
 
 def flags_of(backend: ModuleType) -> Flags:
@@ -54,7 +61,8 @@ def flags_of(backend: ModuleType) -> Flags:
     if backend is torch.backends.nnpack:
         return Flags(lambda: (torch._C._get_nnpack_enabled(),), backend.set_flags)
     unchanged = [None] * len(backend.set_flags.__defaults__)
-    return Flags(functools.partial(backend.set_flags, *unchanged), backend.set_flags)
+    names = [f"{backend.__name__}.{name[1:]}" for name in inspect.signature(backend.set_flags).parameters]
+    return Flags(functools.partial(backend.set_flags, *unchanged), backend.set_flags, frozenset(names))
 
 
 class _Level:
@@ -70,6 +78,7 @@ class _Level:
         self.other_side: list[tuple[Any, ...]] = []
         """While it is swapped in, the values outside it. Otherwise its own."""
         self.was_swapped = False
+        self.settings: dict[Setting, Setting] = {}
 
     def read(self) -> list[tuple[Any, ...]]:
         return [each.read() for each in self.flags]
@@ -132,6 +141,14 @@ def _any_is_guarded() -> bool:
 
 def _own() -> _Stack:
     return _among(reversed(here().blocks))
+
+
+def as_seen_here(setting: Setting, name: str) -> Setting:
+    """`setting`, unless one of the caller's blocks has a value of its own for it."""
+    for level in _among(here().blocks):
+        if any(name in each.names for each in level.flags):
+            return level.settings.setdefault(setting, SettingInBlock(setting))
+    return setting
 
 
 def call(function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
@@ -259,5 +276,5 @@ def precision_block(precision: str) -> AbstractContextManager[None]:
         yield
         _set_matmul_precision(*before)
 
-    flags = Flags(_matmul_precision, _set_matmul_precision)
+    flags = Flags(_matmul_precision, _set_matmul_precision, frozenset([MATMUL_PRECISION]))
     return block(choose(), (flags,), LAYERS + PRODUCTS, guarded=True, rests=False)

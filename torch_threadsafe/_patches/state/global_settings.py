@@ -23,7 +23,7 @@ from ..._editing.rewrite import redirect, wrap_in_place
 from ..._patch import Patch
 from ..groundwork import LOCK
 from . import divided_flags
-from .divided_flags import open_levels
+from .divided_flags import MATMUL_PRECISION, open_levels
 from .setting import Setting
 
 patch = Patch(
@@ -50,11 +50,12 @@ def _setting(read: _Call, waits: bool = True) -> Setting:
     return Setting(readable, compile_lock if waits else None, sees_reads=True)
 
 
-def _assign(setting: Setting, value: Any, write: _Call) -> None:
+def _assign(setting: Setting, name: str, value: Any, write: _Call) -> None:
     """What a compile sets, it puts back."""
     if compile_lock.held():
         divided_flags.call(write, value) if open_levels else write(value)
     elif open_levels:
+        setting = divided_flags.as_seen_here(setting, name)
         assign = functools.partial(setting.assign, _one_of_a_kind(value), write)
         divided_flags.alone(assign, guarded=setting.changing is compile_lock)
     else:
@@ -88,7 +89,12 @@ def _use_deterministic_algorithms(edits: Edits, root: ModuleType) -> None:
             return
         warns = root.is_deterministic_algorithms_warn_only_enabled()
         with nullcontext() if warn_only is warns else compile_lock:
-            _assign(setting, mode, lambda on: original(on, warn_only=warn_only if on is mode else warns))
+            _assign(
+                setting,
+                "determinism",
+                mode,
+                lambda on: original(on, warn_only=warn_only if on is mode else warns),
+            )
 
     expect_parameters(root.use_deterministic_algorithms, "mode", "warn_only")
     wrap_in_place(edits, root.use_deterministic_algorithms, use)
@@ -103,10 +109,23 @@ def _set_float32_matmul_precision(edits: Edits, root: ModuleType) -> None:
     setting = _setting(root._C._get_float32_matmul_precision)
 
     def choose(original: _Call, /, precision: str) -> None:
-        original(precision) if is_dynamo_compiling() else _assign(setting, precision, original)
+        if is_dynamo_compiling():
+            original(precision)
+        else:
+            _assign(setting, MATMUL_PRECISION, precision, original)
 
     wrap_in_place(edits, root.set_float32_matmul_precision, choose)
     _note_reads(edits, root.get_float32_matmul_precision, setting)
+
+
+def _name_of(owner: Any, attribute: str) -> str:
+    """The one by which a block knows it. cuDNN's `allow_tf32` stands for the precisions of its operators."""
+    if attribute not in ("allow_tf32", "fp32_precision"):
+        return attribute
+    backend, operator = vars(owner).get("backend"), vars(owner).get("op", "matmul")
+    if operator == "matmul":
+        return MATMUL_PRECISION
+    return "torch.backends.cudnn.allow_tf32" if backend == "cuda" else attribute
 
 
 def _attributes(edits: Edits, cls: Any) -> None:
@@ -125,7 +144,9 @@ def _attributes(edits: Edits, cls: Any) -> None:
         if is_dynamo_compiling() or name in ("backend", "op"):
             original(self, name, value)
         else:
-            _assign(setting_of(self, name), value, functools.partial(original, self, name))
+            _assign(
+                setting_of(self, name), _name_of(self, name), value, functools.partial(original, self, name)
+            )
 
     get_real = wrap_in_place(edits, cls.__getattr__, get)
     wrap_in_place(edits, cls.__setattr__, set_)
@@ -142,17 +163,18 @@ def _backend_flags(edits: Edits, backends: ModuleType) -> None:
     for module in (backends, backends.cudnn, backends.mkldnn):
         for name, flag in vars(type(module)).items():
             if type(flag) is backends.ContextProp:
-                _as_setting(edits, flag, _setting(flag.getter, waits=name == "fp32_precision"))
+                _as_setting(edits, flag, f"{module.__name__}.{name}")
 
 
-def _as_setting(edits: Edits, flag: Any, setting: Setting) -> None:
+def _as_setting(edits: Edits, flag: Any, name: str) -> None:
     read, write = flag.getter, flag.setter
+    setting = _setting(read, waits=name.endswith(".fp32_precision"))
 
     def get() -> Any:
         return read() if is_dynamo_compiling() else _read(setting, read)
 
     def set_(value: Any) -> None:
-        write(value) if is_dynamo_compiling() else _assign(setting, value, write)
+        write(value) if is_dynamo_compiling() else _assign(setting, name, value, write)
 
     edits.replace(flag, "getter", get)
     edits.replace(flag, "setter", set_)

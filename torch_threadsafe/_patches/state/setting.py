@@ -129,5 +129,16 @@ class Setting:
                 self._values = {time: each for time, each in self._values.items() if time >= own[-1].made_at}
 
 
+class SettingInBlock(Setting):
+    """The value that a block has for `outside`. It leaves nothing on the threads that assign it."""
+
+    def __init__(self, outside: Setting) -> None:
+        super().__init__(outside._read, outside.changing)
+        self._threads: dict[Context, _Thread] = {}
+
+    def _thread(self, context: Context) -> _Thread:
+        return self._threads.setdefault(context, _Thread())
+
+
 def _newest(values: dict[int, Any]) -> Any:
     return next(reversed(values.values()))
