@@ -301,7 +301,18 @@ def fx_leaf(x):
     return x + 2
 
 
-@cured_by("tracebacks", "the process died", where=not FREE_THREADED)
+@cured_by("tracebacks.keep_older", "was freed", installed=False)
+def test_stack_from_before_install_never_frees_its_code():
+    code = compile("CapturedTraceback.extract()", "<generated>", "eval")
+    stack, code = eval(code, globals()), weakref.ref(code)
+    torch_threadsafe.install()
+    del stack
+    CapturedTraceback.extract()  # torch lets go of dropped stacks' code here
+    gc.collect()
+    assert code() is not None, "it was freed under torch's mutex"
+
+
+@cured_by("tracebacks.hold_code", "the process died", where=not FREE_THREADED)
 def test_stack_is_captured_while_another_thread_drops_one():
     gate, watchers = Gate(), []
 

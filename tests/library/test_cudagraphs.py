@@ -93,12 +93,26 @@ def test_backward_without_a_graph_tells_its_callers_tree():
 @pytest.mark.skipif(TORCH > (2, 11), reason="this torch holds a reference to what it stashes")
 @cured_by("cudagraph_trees.importing_thread", "lost a reference|died", fresh=True)
 def test_thread_that_imported_the_trees_can_end():
-    def import_trees():
-        from torch._inductor.cudagraph_trees import local
+    assert_importer_loses_no_reference(Worker(import_trees))
 
-        return [getattr(local, "tree_manager_containers", {})] * 3
 
-    importer = Worker(import_trees)
+@pytest.mark.skipif(TORCH > (2, 11), reason="this torch holds a reference to what it stashes")
+@cured_by("cudagraph_trees.importing_thread", "lost a reference|died", fresh=True, installed=False)
+def test_thread_that_imported_the_trees_before_install_can_end():
+    gate = Gate()
+    importer = gate.hold(lambda: (import_trees(), gate())[0])
+    torch_threadsafe.install()
+    gate.open()
+    assert_importer_loses_no_reference(importer)
+
+
+def import_trees():
+    from torch._inductor.cudagraph_trees import local
+
+    return [getattr(local, "tree_manager_containers", {})] * 3
+
+
+def assert_importer_loses_no_reference(importer):
     held, deadline = importer.result(), time.monotonic() + 60
     while os.path.exists(f"/proc/self/task/{importer.native_id}") and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -6,7 +6,9 @@ outputs. Here each thread has its own graphs and memory pool. When it ends they 
 so that a server with a thread for each request replays graphs too.
 """
 
+import ctypes
 import functools
+import gc
 import sys
 import threading
 import traceback
@@ -72,6 +74,15 @@ def _importing_thread(edits: Edits) -> None:
             stash(key, value)
 
     edits.replace(torch._C, "_stash_obj_in_tls", stash_unless_tree)
+    if (local := getattr(sys.modules.get(_TREES), "local", None)) is not None:  # It is too late for that.
+        for stashed in _values_on_all_threads(local):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(stashed))
+
+
+def _values_on_all_threads(local: threading.local) -> list[object]:
+    """A thread-local refers to one table, which has each thread's dict."""
+    tables = [table for table in gc.get_referents(local) if type(table) is dict]
+    return [value for table in tables for own in list(table.values()) for value in list(own.values())]
 
 
 @patch.step(

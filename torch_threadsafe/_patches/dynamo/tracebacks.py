@@ -5,6 +5,7 @@ thread captures or drops a stack, it waits for the mutex while it holds the GIL,
 Here a captured stack also holds its code objects from Python, so they are freed after the mutex is released.
 """
 
+import gc
 import sys
 from types import FrameType, ModuleType
 from typing import Any
@@ -26,6 +27,17 @@ def _hold_code(edits: Edits, traceback: ModuleType) -> None:
     base = traceback.CapturedTraceback
     holding = type("CapturedTraceback", (_HoldsItsCode, base), {"__slots__": ("_codes",)})
     redirect(edits, base.extract, {"CapturedTraceback": holding})
+
+
+_older: list[Any] = []
+
+
+@patch.step("torch.utils._traceback: CapturedTraceback.tb")
+def _keep_older(edits: Edits, traceback: ModuleType) -> None:
+    """A stack that was captured before `install()` does not tell its code objects, so it is never freed."""
+    if "torch._dynamo" in sys.modules:  # Else there are none, and looking takes time.
+        base = traceback.CapturedTraceback
+        _older.extend(stack.tb for stack in gc.get_referrers(base) if type(stack) is base)
 
 
 class _HoldsItsCode:
