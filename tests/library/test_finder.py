@@ -247,6 +247,26 @@ def test_it_names_torchs_settings_and_a_seeded_stream():
 
 
 @isolated()
+def test_it_names_the_swaps_that_install_cannot_keep_to_their_thread():
+    def calls_with(name):
+        model = Net()
+        model.forward = lambda x: model.layer(x) + model.buffer
+        tensors = {name: torch.ones(4, 4) if "." in name else X}
+        return lambda: torch.func.functional_call(model, tensors, X), lambda: model(X)
+
+    def swap_method(cls=nn.Module):
+        register = cls.register_parameter
+        cls.register_parameter = lambda *args: register(*args)
+        cls.register_parameter = register
+
+    (report,) = races_in(lambda: calls_with("buffer"))  # which is a plain attribute
+    assert report.startswith("race on model.buffer"), report
+    assert not races_in(lambda: calls_with("layer.weight"))
+    (report,) = races_in(lambda: (swap_method, lambda: nn.Linear(2, 2)))
+    assert "Module.register_parameter" in report.partition("\n")[0], report
+
+
+@isolated()
 def test_it_is_silent_on_sound_programs_and_changes_nothing():
     def harmless(index):
         nonlocal total

@@ -20,6 +20,7 @@ from .._core.compile_lock import compile_lock
 from .._core.context import here, note_second_thread
 from .._core.stream import Generator
 from .._editing.edits import Edits
+from .._patches.groundwork.module_views import is_view
 from .._replicas.copying import attributes, storage_of
 from .._stacks import outwards_from
 from . import ordering
@@ -236,11 +237,11 @@ class _Frame:
         value, watched, steps = self._follow(use.path, len(steps) - is_store)
         if issubclass(type(value), torch.Tensor):
             self._use_tensor(value, watched, steps, use)
-        elif is_store and isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "torch":
+        elif is_store and (owner := _name_in_torch(value)):
             names = [str(step.key) for step in steps]
             look = _quietly(lambda: functools.reduce(getattr, names, value))
-            self._may_change(self._finder.settings, ".".join([value.__name__, *names]), look)
-        elif is_store and watched:
+            self._may_change(self._finder.settings, ".".join([owner, *names]), look)
+        elif is_store and watched and not _is_in_a_view(value, use.path):
             key, is_item = self._key(steps[-1]), steps[-1].is_item and isinstance(value, CONTAINERS)
             if key not in (ANY, "_interrupt"):  # That is how a diffusers pipeline is cancelled.
                 self._may_change(watched, key, lambda: _look_up(value, key))
@@ -262,7 +263,7 @@ class _Frame:
         value = own[path.name] if path.name in own else shared.get(path.name, _MISSING)
         watched = watcher.root(value, path.name, self._maker if path.name == "self" else None)
         while len(path.steps) - len(steps) < count and not issubclass(type(value), torch.Tensor):
-            if isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "torch":
+            if _name_in_torch(value):
                 break
             key, steps = self._key(steps[0]), steps[1:]
             if key in (*_REGISTRIES, "__dict__"):  # Their items are the attributes.
@@ -297,6 +298,21 @@ class _Frame:
         if use.kind is Kind.STORE or use.method == "+=" or (use.method[-1:] == "_" != use.method[0]):
             self._may_change(memory, ANY)
         return None
+
+
+def _name_in_torch(value: Any) -> str:
+    """That of one of torch's modules or classes, whose attributes are the process's. Else it is empty."""
+    if issubclass(type(value), type):
+        name = f"{value.__module__}.{value.__name__}"
+    else:
+        name = value.__name__ if isinstance(value, ModuleType) else ""
+    return name if name.partition(".")[0] == "torch" else ""
+
+
+def _is_in_a_view(module: Any, path: Path) -> bool:
+    """Whether `path` leads into the caller's own copy of the module's tensors, as in `functional_call`."""
+    names = [step.key for step in path.steps if step.key in _REGISTRIES]
+    return any(is_view(attributes(module).get(name)) for name in names)
 
 
 def _look_up(owner: Any, key: Any) -> Any:

@@ -48,6 +48,10 @@ class _View(dict[str, Any]):
         return type(self.original), (list(self.items()),)
 
 
+def is_view(value: Any) -> bool:
+    return type(value) is _View
+
+
 def _own(value: Any) -> Any:
     """For a view, the dict that the caller works on."""
     return _call.get().copies.get(id(value), value.original) if type(value) is _View else value
@@ -113,7 +117,7 @@ _viewed: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDi
 
 
 def _is_viewed(value: Any) -> bool:
-    return type(value) is _View or id(value) in _viewed
+    return is_view(value) or id(value) in _viewed
 
 
 def _announce(modules: list[torch.nn.Module]) -> None:
