@@ -306,6 +306,7 @@ STANDARD_LIBRARY = {
     "multiprocessing.spawn": "get_preparation_data",
     "selectors": f"{selectors.DefaultSelector.__name__}.select",
     "importlib._bootstrap": "_ModuleLock.acquire _ModuleLock.release",
+    warnings.catch_warnings.__module__: "catch_warnings.__enter__",
     "random": "Random.getstate Random.setstate Random.seed",
 }
 
@@ -340,7 +341,11 @@ def test_only_what_the_docs_list_is_changed_in_the_standard_library():
     allowed = {(module, name) for module, names in STANDARD_LIBRARY.items() for name in names.split()}
     assert len(changed) > 15 and not changed - allowed, changed - allowed
     manual = (Path(__file__).parents[2] / "docs/limits.md").read_text()
-    assert [module for module in STANDARD_LIBRARY if f"`{module.partition('._')[0]}" not in manual] == []
+    assert [
+        module
+        for module in STANDARD_LIBRARY
+        if f"`{module.removeprefix('_py_').partition('._')[0]}" not in manual
+    ] == []
 
 
 def test_two_functions_from_one_decorator_are_wrapped_apart():

@@ -10,4 +10,5 @@ from . import (
     scoped_switches,
     sdpa_kernel,
     stance,
+    warning_filters,
 )
