@@ -36,7 +36,8 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         "--recipe",
         type=int,
         choices=_RECIPES,
-        help="1: the DFlash paper's; 2: DFlash 2, D-PACE and Muon (default: the file's or preset's, else 2)",
+        help="1: the DFlash paper's; 2: DFlash 2, D-PACE and Muon; 3: also sliding layers, for long prompts "
+        "(default: the file's or preset's, else 3)",
     )
     options.add_target_arguments(parser, default="the preset's or file's")
     setting(

@@ -6,6 +6,7 @@ Nothing here imports torch, so that a wrong key or value is refused at once.
 from dflash_train.config.checks import checked
 from dflash_train.config.schema import (
     MOST_IN_A_BLOCK,
+    USUAL_WINDOW,
     CompileMode,
     Count,
     DataConfig,

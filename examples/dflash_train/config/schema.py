@@ -18,6 +18,8 @@ from dflash_train.errors import UserError
 CompileMode = Literal["default", "reduce-overhead", "max-autotune-no-cudagraphs", "none"]
 LayerType = Literal["full_attention", "sliding_attention"]
 Settings = dict[str, dict[str, Any]]
+#: That of the published drafters.
+USUAL_WINDOW = 2048
 # The upper limits lie far beyond any real run. They stop a slip of the keyboard before it fills the memory.
 MOST_IN_A_BLOCK = 1024
 Count = Annotated[int, Field(ge=1, le=1 << 22)]
@@ -102,9 +104,11 @@ class ShapeConfig:
     attention_heads: Count | None = None
     key_value_heads: Count | None = None
     head_dim: TwoOrMore | None = None
-    #: One entry a layer; all full attention when left out.
+    #: One entry a layer. When it is left out, all are of the one `layer_type`.
     layer_types: tuple[LayerType, ...] = ()
-    sliding_window: Annotated[int, Field(ge=1, le=1 << 30)] = 2048
+    layer_type: LayerType = "full_attention"
+    #: With None it follows the data, so that training meets every distance that the drafter will see.
+    sliding_window: Annotated[int, Field(ge=1, le=1 << 30)] | None = USUAL_WINDOW
     #: Let a slot of a sliding layer see its whole block, as those of full layers do.
     two_way: bool = False
     rope_theta: Positive | None = None

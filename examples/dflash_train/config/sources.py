@@ -18,13 +18,22 @@ from dflash_train.errors import UserError, nearest
 PRESET_FOLDER = Path(__file__).parents[1] / "presets"
 
 #: A set of defaults that never changes, so that stored settings keep their meaning. 1 is the DFlash paper's.
-Recipe = Literal[1, 2]
-NEWEST_RECIPE = 2
+Recipe = Literal[1, 2, 3]
+NEWEST_RECIPE = 3
 _LONGEST_FILE, _DEEPEST = 1_000_000, 32
 
-_RECIPE_2 = {"drafter": {"architecture": "dflash2"}, "train": {"slot_weights": "dpace", "optimiser": "muon"}}
+#: What each recipe changes in the one before. The defaults of `RunConfig` are recipe 1's.
+_CHANGES: dict[int, Settings] = {
+    2: {"drafter": {"architecture": "dflash2"}, "train": {"slot_weights": "dpace", "optimiser": "muon"}},
+    3: {"drafter": {"layer_type": "sliding_attention", "sliding_window": None, "two_way": True}},
+}
 # A recipe leaves the key on the left alone if the one on the right is given, which it would override.
-_YIELDS_TO = {"drafter.architecture": "drafter.init_from", "train.slot_weights": "train.gamma"}
+_YIELDS_TO = {
+    "drafter.architecture": "drafter.init_from",
+    "drafter.two_way": "drafter.layer_types",
+    "drafter.sliding_window": "drafter.layer_types",
+    "train.slot_weights": "train.gamma",
+}
 
 
 def preset_names() -> list[str]:
@@ -77,21 +86,21 @@ def read_settings(path: Path, recipe: int | None = None, given: Collection[str] 
     settings = _read(path)
     preset = settings.pop("preset", None)
     own_recipe = checked("recipe", settings.pop("recipe", None), Recipe | None)
-    only_under_2 = checked("recipe-2", settings.pop("recipe-2", {}), dict[str, Any])
+    since = {n: checked(f"recipe-{n}", settings.pop(f"recipe-{n}", {}), dict[str, Any]) for n in _CHANGES}
     lay = partial(merge, relative_to=path.parent)
     inherited: int = NEWEST_RECIPE if preset is None else _read(_preset_file(preset))["recipe"]
     recipe = recipe or own_recipe or inherited
     given = {*given, *names_in(lay({}, settings))}
     base = recipe_defaults(recipe, given) if preset is None else read_preset(preset, recipe, given)
-    return reduce(lay, [settings, only_under_2 if recipe == 2 else {}], base)
+    return reduce(lay, [settings, *(tables for n, tables in since.items() if n <= recipe)], base)
 
 
 def recipe_defaults(recipe: int, given: Collection[str] = ()) -> Settings:
-    """Where `recipe` departs from the defaults of `RunConfig`, which are recipe 1's."""
+    """Where `recipe` departs from the defaults of `RunConfig`."""
+    changed: Settings = reduce(merge, (changes for n, changes in _CHANGES.items() if n <= recipe), {})
     return {
         table: {key: value for key, value in values.items() if _YIELDS_TO.get(f"{table}.{key}") not in given}
-        for table, values in _RECIPE_2.items()
-        if recipe == 2
+        for table, values in changed.items()
     }
 
 
@@ -137,6 +146,7 @@ _REPLACES = {
     "data.builtin": "files",
     "train.epochs": "max_steps",
     "drafter.layers": "layer_types",
+    "drafter.layer_type": "layer_types",
 }
 _PATHS = {"data.files", "data.held_out_files", "data.cache_dir", "drafter.init_from", "target.chat_template"}
 

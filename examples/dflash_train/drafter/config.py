@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from dflash_train.config import MOST_IN_A_BLOCK, Count, Layers, LayerType, ShapeConfig, checked
+from dflash_train.config import MOST_IN_A_BLOCK, USUAL_WINDOW, Count, Layers, LayerType, ShapeConfig, checked
 from dflash_train.errors import UserError
 
 _SIZES = (
@@ -226,8 +226,8 @@ class DrafterConfig:
         hidden = target.hidden_size
         head_dim = shape.head_dim or (128 if hidden >= 1024 else 64 if hidden >= 128 else 16)
         heads = shape.attention_heads or max(1, min(32, hidden // head_dim))
-        full: tuple[LayerType, ...] = ("full_attention",)
-        layer_types = shape.layer_types or full * shape.layers
+        layer_types = shape.layer_types or (shape.layer_type,) * shape.layers
+        slides = "sliding_attention" in layer_types
         mask_token_id = shape.mask_token_id
         return cls(
             hidden_size=hidden,
@@ -239,8 +239,8 @@ class DrafterConfig:
             vocab_size=target.vocab_size,
             block_size=shape.block_size,
             layer_types=layer_types,
-            sliding_window=shape.sliding_window if "sliding_attention" in layer_types else None,
-            two_way=shape.two_way and "sliding_attention" in layer_types,
+            sliding_window=(shape.sliding_window or USUAL_WINDOW) if slides else None,
+            two_way=shape.two_way and slides,
             mask_token_id=_spare_token(tokenizer, target.vocab_size)
             if mask_token_id is None
             else mask_token_id,

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_train.config import RunConfig
-from dflash_train.corpus import Corpus, load_corpus, matching_corpus
+from dflash_train.config import USUAL_WINDOW, RunConfig
+from dflash_train.corpus import Corpus, Subset, load_corpus, matching_corpus
 from dflash_train.data.chat import template
 from dflash_train.devices import Placement, compute_dtype, explaining_out_of_memory
 from dflash_train.devices.links import check_links
@@ -36,6 +37,8 @@ from dflash_train.target.serving import serving_warning
 from dflash_train.target.sizes import size_of
 from dflash_train.target.tapping import hand_over, layers_run
 from dflash_train.training import rehearsal
+
+_WINDOW_STEP = 64
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,11 @@ def check(
         corpus = load_corpus(run, tokenizer, target.vocab_size, update)
     display.tell(*corpus.notes)
     _check_lengths(corpus, target)
+    if drafter.sliding_window and not (run.drafter.sliding_window or resumed or init_from):
+        drafter = replace(drafter, sliding_window=window_for(corpus.train))
+        display.tell(
+            f"Each layer sees the last {drafter.sliding_window:,} tokens, to suit the samples' lengths."
+        )
     identity = identify(run.target)
     if resumed:
         _check_same_run(run, identity, resumed, folder, display)
@@ -158,6 +166,12 @@ def new_drafter(
                 f"give {list(drafter.served_taps)}, not {list(drafter.target_layer_ids)}"
             )
     return drafter, init_from
+
+
+def window_for(samples: Subset) -> int:
+    """About the mean position of a trained token, so that half of training is done with the window full."""
+    position = np.average(samples.lengths - samples.candidates / 2, weights=samples.candidates)
+    return min(USUAL_WINDOW, max(1, round(float(position) / _WINDOW_STEP)) * _WINDOW_STEP)
 
 
 def _refuse_unread(names: str) -> None:
