@@ -116,6 +116,16 @@ def set_flags(benchmark, precision):
     torch.set_float32_matmul_precision(precision)
 
 
+def graph_with_sdpa(example):
+    def attend(q):
+        with sdpa_kernel(SDPBackend.MATH):
+            return nn.functional.scaled_dot_product_attention(q, q, q)
+
+    graphs = []
+    torch.compile(attend, backend=lambda graph, inputs: graphs.append(graph) or graph)(example)
+    return graphs[0]
+
+
 class Interpreter:
     def __init__(self, installed):
         self.config, self.scoped = torch._inductor.config, lambda dtype: default_dtype(dtype)
@@ -137,6 +147,7 @@ class Interpreter:
         self.compiled = torch.compile(lambda x: x + 1, backend=self.backend)
         for dtype in DTYPES:
             Worker(lambda dtype=dtype: self.warm_up_in(dtype)).result()
+        self.graph = graph_with_sdpa(self.matrix.view(2, 2, 16, 16))
         self.order, self.model = torch._C._get_sdp_priority_order(), Holder()
         Worker(lambda: threading.Event().wait(10 * TIMEOUT))  # an idle thread
 
@@ -244,6 +255,8 @@ class Interpreter:
                 self.config.max_fusion_size = 20 + value
             case "sdpa":
                 torch.backends.cuda.enable_flash_sdp(bool(value))
+            case "graph with sdpa":
+                return self.graph(self.matrix.view(2, 2, 16, 16))[0].sum().item()
             case "dtype":
                 torch.set_default_dtype(DTYPES[value])
             case "init":

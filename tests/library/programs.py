@@ -19,6 +19,7 @@ CALLS = ["stance", "kept stance", "option", "sdpa", "dtype", "init", "build", "c
 CALLS += [*["draw"] * 5, *["save", "seed", "restore"] * 2, "seed directly", "restore a copy"]
 BLOCKS += ["flags by hand", "cudnn", "mkldnn", "precision"]
 CALLS += ["flags", "seed the others", *["draw from the others"] * 2]
+CALLS += ["graph with sdpa"]
 CARRIERS = ["thread", "old pool", "old pool", "new pool", "thread pool", "task", "to_thread", "backward"]
 CARRIERS += ["generator", "queue", "queue"]
 SEEDINGS = {"seed", "seed directly", "seed the others", "restore", "restore a copy", "state by hand"}
