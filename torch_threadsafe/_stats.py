@@ -48,9 +48,10 @@ def stats() -> Stats:
 
 def count(
     name: Literal["compiles", "duplicates_avoided", "cudagraph_fallbacks", "eager_calls", "failed_compiles"],
+    by: int = 1,
 ) -> None:
     with _lock:
-        _totals[name] += 1
+        _totals[name] += by
 
 
 def set_pending(compiles: int) -> None:

@@ -53,7 +53,7 @@ class Held(Backend):
 
 
 @contextlib.contextmanager
-def worker_held(*, with_the_lock=False, seconds=TIMEOUT):
+def worker_held(*, with_the_lock=False, seconds=TIMEOUT, wait=True):
     """What is traced in this block is compiled after it. With the lock held, nothing can be traced."""
     held = Held(seconds)
     backend = aot_autograd(fw_compiler=held) if with_the_lock else held
@@ -62,7 +62,7 @@ def worker_held(*, with_the_lock=False, seconds=TIMEOUT):
     assert held.reached.wait(TIMEOUT)
     yield
     held.go.set()
-    assert wait_for_compiles(TIMEOUT) and not held.gave_up, "a call waited for the worker"
+    assert (not wait or wait_for_compiles(TIMEOUT)) and not held.gave_up, "a call waited for the worker"
 
 
 def warm(call, most=4):
@@ -374,6 +374,37 @@ def test_a_graph_with_a_stream_is_built_during_its_trace():
     compiled = compile_in_background(function, backend=backend)
     assert torch.equal(warm(lambda: compiled(X, stream))[0], X.sin())
     assert threads == [threading.current_thread()] and backend.runs == 1
+
+
+@isolated()
+def test_a_function_that_the_compiler_runs_sees_what_it_would_in_the_call():
+    class Shift(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return shift(x)
+
+    def shift(x):
+        threads.add(threading.current_thread())
+        return x + offsets[0]
+
+    def module_of(function):
+        return type("Model", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
+
+    offsets, threads = [0], set()
+    torch.set_grad_enabled(False)
+    for function in (
+        torch._dynamo.nonstrict_trace(lambda x: shift(x)),
+        torch.compiler.allow_in_graph(lambda x: shift(x)),
+        lambda x, marked=torch.compiler.allow_in_graph(Shift): marked.apply(x),  # noqa: B008
+    ):
+        torch.compiler.reset()
+        compiled = compile_in_background(module_of(function), backend="aot_eager")
+        for _ in range(3):
+            with worker_held():
+                offsets[0] = 1
+                assert torch.equal(compiled(X), X + 1)
+                offsets[0] = 0
+        assert compile_state(compiled) == WARM and threads == {threading.current_thread()}
 
 
 @isolated()

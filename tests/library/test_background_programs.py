@@ -20,16 +20,34 @@ SHIFT = 0
 
 
 class Net(torch.nn.Module):
-    def __init__(self, recomputes):
+    def __init__(self, recomputes, pauses):
         super().__init__()
-        self.recomputes = recomputes
+        self.recomputes, self.pauses = recomputes, pauses
         self.linear, self.activation, self.factor = torch.nn.Linear(4, 4), torch.nn.Tanh(), 2
 
     def forward(self, written, read, ones):
         written.mul_(self.factor)
         y = self.activation(self.linear(read)) * written + SHIFT
+        y = pause(y) if self.pauses else y
         dropped = checkpoint(dropout, ones, use_reentrant=False) if self.recomputes else dropout(ones)
         return y.sin() if self.training else y.cos(), dropped
+
+
+tracing, trace_on = threading.Event(), threading.Event()
+
+
+@torch.library.custom_op("background_programs::pause", mutates_args=())
+def pause(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+@pause.register_fake
+def _(x):
+    """Holds the worker's trace after it has read all that a program changes, and before it makes guards."""
+    if threading.current_thread() is not threading.main_thread():
+        tracing.set()
+        trace_on.wait(2)
+    return x.clone()
 
 
 def dropout(x):
@@ -78,9 +96,10 @@ class Backend:
 class Program:
     """Does each step to a plain model and to one that is compiled in the background."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, infers):
         torch.manual_seed(seed)
-        self.random, self.backend, net = random.Random(seed), Backend(inside=seed % 2), Net(seed % 5 == 4)
+        self.random, self.backend = random.Random(seed), Backend(inside=seed % 2)
+        net = Net(recomputes=seed % 5 == 4 and not infers, pauses=infers)
         self.nets, self.hooks, self.unfinished = (net, copy.deepcopy(net)), [], []
         self.models = net, compile_in_background(self.nets[1], backend=self.backend)
         # Few kinds of each, so that calls recur and get warm.
@@ -94,6 +113,9 @@ class Program:
             self.change_global,
         ]
         self.changes = [changes[seed % len(changes)], self.random.choice(changes)]
+        if infers:  # Nothing waits for a backward pass, so changes can come in any part of a compile.
+            self.ways, self.changes[1] = ["no_grad"], self.change_global
+            self.backward = self.change_in_mid_trace
 
     def run(self):
         for _ in range(STEPS):
@@ -124,10 +146,22 @@ class Program:
             gradients.append([x.grad, *(p.grad for p in net.parameters())])
         torch.testing.assert_close(*gradients)
 
+    def change_in_mid_trace(self):
+        self.finish_compiles()
+        self.random.choice(self.changes)()
+        self.call()
+        self.backend.go.set()
+        for _ in range(10_000):
+            if tracing.is_set() or wait_for_compiles(0.01):
+                break
+        self.random.choice(self.changes)()
+
     def finish_compiles(self):
         self.backend.go.set()
+        trace_on.set()
         assert wait_for_compiles(100)
-        self.backend.go.clear()
+        for event in (self.backend.go, trace_on, tracing):
+            event.clear()
 
     def finish_backward_passes(self):
         """A recomputation must find the model as its forward pass did, in eager code too."""
@@ -165,17 +199,18 @@ class Program:
         SHIFT = 1 - SHIFT
 
 
-def run_program(seed):
+def run_program(seed, infers):
     torch._dynamo.config.recompile_limit = 64  # How many variants are traced depends on timing.
-    program = Program(seed)
+    program = Program(seed, infers)
     program.run()
     assert stats()["failed_compiles"] == 0 and stats()["eager_calls"] > 0
     program.ways, program.views, program.sizes = program.ways[:1], program.views[:1], program.sizes[:1]
-    for step in [program.call, program.backward, program.finish_compiles] * 4:
+    for step in [program.call, program.finish_backward_passes, program.finish_compiles] * 4:
         step()
     assert program.backend.runs > 0, "it never got warm"
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
-def test_a_random_program_agrees_with_eager(seed):
-    Scenario(run_program, (seed,)).must_pass()
+@pytest.mark.parametrize("infers", [False, True], ids=["training", "inference"])
+def test_a_random_program_agrees_with_eager(seed, infers):
+    Scenario(run_program, (seed, infers)).must_pass()

@@ -149,6 +149,12 @@ def test_compiled_forwards_follow_the_copy_and_are_not_compiled_again():
     assert backend.compiles == 1
 
 
+@isolated()
+def test_a_sentinel_is_still_itself():
+    (model := Net()).mode = missing = object()
+    assert replica(model).mode is missing
+
+
 class Counter(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)

@@ -1,11 +1,13 @@
-"""`compile_in_background`: Dynamo traces on the caller's thread, and a worker runs the backend.
+"""`compile_in_background`: a worker runs the backend, and for a call without gradients the trace too.
 
-The trace and its guards come from the real call, as under `torch.compile`, and go into Dynamo's own cache.
-What is put off is only the step from a graph to its kernels, which reads nothing of the program's. Until that
-is done the graph runs as it is, one eager operator after another.
+Each entry in Dynamo's own cache is the trace of a real call, as under `torch.compile`. Either that call made
+it, or the worker made it from a snapshot and that call found everything as the worker had read it. The step
+from a graph to its kernels reads nothing of the program's. Until that is done the graph runs as it is, one
+eager operator after another.
 
     calls        what one call does on a hit and on a miss
     variants     one cache entry, from its trace to its kernels
+    snapshots    a call that is traced later
     graphs       a graph whose backend runs later
     checkpoints  makes a recomputation run what its forward pass ran
     modules      makes a model's other methods use the compiled forward
@@ -43,9 +45,11 @@ def compile_in_background(model: None = None, **options: Any) -> Callable[[_Comp
 def compile_in_background(model: Any = None, **options: Any) -> Any:
     """Like `torch.compile(model, **options)`, but calls do not wait for the backend.
 
-    A call that has no graph yet is traced, and runs eagerly while one worker thread compiles the graph. Later
-    calls use the result. If a compile fails, a `ThreadSafetyWarning` gives the cause, and such calls stay
-    eager. This calls `install()` if nobody has.
+    A call that has no graph yet runs eagerly while one worker thread compiles it, and later calls use the
+    result. A call with gradients first waits for its trace.
+
+    If a compile fails, a `ThreadSafetyWarning` gives the cause, and such calls stay eager. This calls
+    `install()` if nobody has.
 
     Raises:
         UnsupportedError: The patch `background` was skipped, or does not recognise this torch.

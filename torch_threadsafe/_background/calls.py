@@ -1,7 +1,8 @@
 """What one call does. Each frame of it runs compiled code, a traced graph, or plain Python.
 
-A cache entry gets one more guard, `_admit`, which also picks between the first two. A miss is traced on the
-spot if the compile lock is free, and else runs as plain Python, so that a later call is traced instead.
+A cache entry gets one more guard, `_admit`, which also picks between the first two. A miss runs as plain
+Python if the compile lock is taken, so that a later call is traced instead. Else it takes a trace that the
+worker has made, or leaves the worker a snapshot, or is traced on the spot.
 """
 
 import functools
@@ -22,14 +23,16 @@ from .._patches.dynamo.cache_entries import Placeholder
 from .._patches.dynamo.compile_once import look_again
 from .._patches.groundwork.dynamo_support import C_EVAL_FRAME, STRATEGIES
 from .._stats import count
-from . import checkpoints, graphs, variants
+from . import checkpoints, graphs, snapshots, variants
 from .checkpoints import Plan, Ran
-from .variants import Site, Variant
+from .variants import Ahead, Site, Variant
 from .worker import TRACER, imports_before_forks, patch, worker
 
 _BUSY = "the compiler was busy, so a later call will be traced"
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _MOST_REMEMBERED = 256
+_MOST_UNUSED = 2
+"""Traces of the worker's for one kind of call, of which no call fits any. The second has dynamic sizes."""
 
 
 class _Thread(threading.local):
@@ -66,9 +69,25 @@ class Model:
     def why_eager(self) -> str:
         reason, unready = self.latest
         for variant in unready:
-            if variant.failure or variant.is_dropped:
-                return variant.failure.partition("\n")[0] or "a later call will be traced again"
+            if variant.failure or variant.needs_a_call:
+                return variant.failure.partition("\n")[0] or "a later call will be traced"
         return reason
+
+    def limit(self) -> int:
+        return torch._dynamo.config.recompile_limit if self.recompile_limit is None else self.recompile_limit
+
+    def trace(self, variant: Variant, compile_: Callable[[], Any], *, now: bool = False) -> Any:
+        """Run Dynamo, and with `now` its backend too. Call this under the compile lock."""
+        site = variant.site
+        limit = self.limit() + len(site.uncounted) - sum(each is not variant for each in site.ahead)
+        # Dynamo's default is to overlook a hook that is added later, and which call it traces is chance here.
+        options = {"skip_nnmodule_hook_guards": False, "recompile_limit": limit}
+        try:
+            _thread.deferring = None if now else variant
+            with site.compiling(), torch._dynamo.config.patch(options):
+                return compile_()
+        finally:
+            _thread.deferring = None
 
 
 @functools.cache
@@ -104,7 +123,7 @@ class _Call:
 
     reason = ""
     """Why a part of it was eager, where no compile under way will change that."""
-    ran_anything = False
+    ran_anything = ran_a_graph = avoids_the_lock = False
 
     def __init__(self, model: Model) -> None:
         self.model, self.plan, self.outer, self.handling = model, Plan(), _thread.call, sys.exception()
@@ -122,7 +141,7 @@ class _Call:
             if returned:
                 self.submit(variant)
             elif not variant.is_submitted:
-                variant.site.uncounted.add(id(variant))
+                variant.abandon()
         if returned:
             reason = self.reason if self.ran_anything else "Dynamo compiles no part of it"
             self.model.latest = reason, [*self.uncompiled]
@@ -154,7 +173,7 @@ class _Call:
         return True
 
     def use(self, variant: Variant, compiled: bool) -> None:
-        self.ran_anything = True
+        self.ran_anything = self.ran_a_graph = True
         self.plan.note(Ran(variant.code, variant, compiled))
         if compiled:
             self.uncompiled.discard(variant)
@@ -188,12 +207,12 @@ class _Call:
             return self.plainly(code, "it was called inside vmap, grad or a dispatch mode")
         if compile_lock.held():
             return self.plainly(code, "it was called inside a trace")
-        if site.closed:
+        if site.closed and not site.ahead:
             return self.plainly(code, site.closed)
         if self.plan.must_be_compiled(None):
             worker.wait(None)
             with compile_lock:
-                return self._trace(miss, site, now=True)
+                return self._without_tracing(miss, site) or self._trace(miss, site, now=True)
         return self._try_to_trace(miss, site)
 
     def _site(self, code: CodeType) -> Site:
@@ -211,7 +230,10 @@ class _Call:
         try:
             compile_lock.__enter__(wait=False)  # type: ignore[call-arg]
             if not compile_lock.held():
+                self.avoids_the_lock = True
                 return self.plainly(code, _BUSY)
+            if answer := self._without_tracing(miss, site) or self._leave_to_worker(miss, site, kind):
+                return answer
             # A program that changes a global setting for each call would never get warm otherwise.
             now = site.fleeting_settings is not None and site.fleeting_settings.check()
             result = self._trace(miss, site, now=now and not self.plan.reentrant)
@@ -235,32 +257,68 @@ class _Call:
                 torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER[state["_id"]] -= 1
         elif cause:
             site.failed[kind] = cause
-            if len(site.failed) >= self._limit():
+            if len(site.failed) >= self.model.limit():
                 site.closed = cause
             site.report_failure(self.model.name, cause)
 
-    def _limit(self) -> int:
-        own = self.model.recompile_limit
-        return torch._dynamo.config.recompile_limit if own is None else own
+    def _without_tracing(self, miss: cache_miss.Miss, site: Site) -> Any:
+        """Answer with a trace of the worker's, as if Dynamo had just made it, or at the limit. Else None."""
+
+        def adopt() -> Any:
+            for variant in site.ahead.copy():
+                if variant.describes(f_locals) and self.choose(variant, f_locals):
+                    return _guarded(variant, variant.hand_over())
+            return _skip("SKIP")
+
+        f_locals = miss.frame.f_locals
+        if (result := cache_miss.cures.compile_once(miss._replace(compile=adopt))).guarded_code is not None:
+            return result
+        return self.plainly(miss.frame.f_code, site.closed) if site.closed else None
+
+    def _leave_to_worker(self, miss: cache_miss.Miss, site: Site, kind: Hashable) -> Any:
+        """The answer if the worker is to trace a snapshot of this frame. None if the caller must trace."""
+        code, model = miss.frame.f_code, self.model
+        if torch.is_grad_enabled() or self.plan.reentrant or self.ran_a_graph or site.fleeting_settings:
+            return None
+        if torch._C._len_torch_function_stack() or model.key[1] not in (None, -1):  # isolate_recompiles
+            return None
+        alike = [each for each in site.ahead if each.kind == kind]
+        if failed := [each for each in site.ahead if each.is_dropped]:
+            alike += failed
+        elif untraced := [each for each in site.ahead if each.result is None]:
+            self.submit(untraced[0])  # Its call may be in a loop, and never return.
+            self.avoids_the_lock = True
+            return self.plainly(code, _BUSY)
+        if failed or len(alike) >= _MOST_UNUSED:
+            for each in alike:
+                site.forget(each)
+            return None
+        try:
+            snapshot = snapshots.Snapshot(miss.frame)
+        except Exception:
+            return None
+        dynamo = functools.partial(miss.compile.func, miss.callback, cache_entry=None, frame_state=miss.state)  # type: ignore[attr-defined]
+
+        def trace(variant: Variant, frame: Any) -> Any:
+            with cache_miss.cures.keep_python_random_state():
+                return model.trace(variant, lambda: dynamo(frame))
+
+        variant = Ahead(snapshot, kind, trace, site, code, model.name, model.backend, model.is_torchs)
+        site.ahead.append(variant)
+        self.uncompiled.add(variant)
+        self.avoids_the_lock = True
+        return self.plainly(code, "")
 
     def _trace(self, miss: cache_miss.Miss, site: Site, *, now: bool) -> Any:
-        """Run Dynamo, and with `now` its backend too. Call this under the compile lock."""
         code, model = miss.frame.f_code, self.model
         variant = Variant(site, code, model.name, model.backend, model.is_torchs)
-        # Dynamo's default is to overlook a hook that is added later, and which call it traces is chance here.
-        options = {"skip_nnmodule_hook_guards": False, "recompile_limit": self._limit() + len(site.uncounted)}
-        try:
-            _thread.deferring = None if now else variant
-            with site.compiling(), torch._dynamo.config.patch(options), imports_before_forks(TRACER):
-                result = cache_miss.cures.compile_once(miss)
-        finally:
-            _thread.deferring = None
+        with imports_before_forks(TRACER):
+            result = model.trace(variant, lambda: cache_miss.cures.compile_once(miss), now=now)
         if result.guarded_code is None:
             return self._without_graph(site, code, result)
         if not isinstance(guards := result.guarded_code.guard_manager, Placeholder):  # else it found an entry
             variant.guard_scope = guards.global_scope
-            admit = functools.partial(_admit, variant)
-            guards.root.add_epilogue_lambda_guard(admit, ["the kernels of a background compile fit"], None)
+            _guarded(variant, result)
             if not variant.graphs:
                 variant.submit()
             self.use(variant, variant.is_ready)
@@ -277,6 +335,12 @@ class _Call:
             apply = functools.partial(c_eval_frame.set_code_exec_strategy, code, strategy)
             self.outcomes.append(lambda returned: apply() if returned else None)
         return result
+
+
+def _guarded(variant: Variant, result: Any) -> Any:
+    admit, root = functools.partial(_admit, variant), result.guarded_code.guard_manager.root
+    root.add_epilogue_lambda_guard(admit, ["the kernels of a background compile fit"], None)
+    return result
 
 
 def _admit(variant: Variant, f_locals: dict[str, Any]) -> bool:
@@ -325,6 +389,7 @@ def _describe(value: Any, depth: int) -> Any:
     "torch._C: _are_functorch_transforms_active",
     STRATEGIES,
     *graphs.TOUCHES,
+    *snapshots.TOUCHES,
     *variants.TOUCHES,
     *checkpoints.TOUCHES,
     needs=[cache_miss.intercept, look_again],
@@ -349,7 +414,7 @@ def _eager_operators(edits: Edits, utils: ModuleType, c_eval_frame: ModuleType) 
 
     def environment(original: Callable[[], Iterator[None]], /) -> Iterator[None]:
         call = _thread.call
-        needs_no_trace = call is not None and call.reason == _BUSY and not torch.is_grad_enabled()
+        needs_no_trace = call is not None and call.avoids_the_lock and not torch.is_grad_enabled()
         if needs_no_trace and not (compile_lock.held() or c_eval_frame.get_eval_frame_callback()):
             stance: Any = torch.compiler.set_stance("force_eager")
         else:

@@ -16,8 +16,14 @@ import torch
 from .._core.context import Block
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
+_NEED_THE_CALL = (
+    "get_external_object_by_index",  # a stream or an event, from a table of the trace in progress
+    "flat_apply",  # a function with `nonstrict_trace`
+    "trampoline_autograd_apply",  # an autograd.Function with `allow_in_graph`
+)
 
 TOUCHES = (
+    "torch._dynamo.trace_rules: is_callable_allowed",
     "torch._guards: TracingContext CompileContext tracing compile_context",
     "torch._dynamo.guards: _get_closure_vars",
     "torch._C._dynamo.guards: GlobalStateGuard compute_overlapping_tensors",
@@ -43,10 +49,11 @@ class Graph:
 
     def __init__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> None:
         self._forward = _eager_copy(module).forward  # Backends edit theirs.
+        self.ends_in_break = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
         self._job: _Job | None = _Job(module, inputs)
 
     def run(self, *args: Any) -> Any:
-        settings = _ThreadSettings()
+        settings = ThreadSettings()
         try:
             with ExitStack() as stack:
                 for _ in range(torch._C._len_torch_function_stack()):  # What they do is in the graph already.
@@ -77,10 +84,19 @@ class Graph:
 
 
 def can_wait(module: torch.fx.GraphModule) -> bool:
-    """Streams and events are looked up in a table that belongs to the trace in progress."""
+    """Whether the backend needs nothing of the call but the graph."""
+    graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    targets = [node.target for graph in graphs for node in graph.nodes]
     return not any(
-        getattr(n.target, "__name__", "") == "get_external_object_by_index" for n in module.graph.nodes
+        is_run_by_the_compiler(each) or getattr(each, "__name__", "").startswith(_NEED_THE_CALL)
+        for each in targets
     )
+
+
+def is_run_by_the_compiler(value: Any) -> bool:
+    """The compiler runs a function that has `allow_in_graph`, and keeps for good whatever that reads."""
+    is_allowed = torch._dynamo.trace_rules.is_callable_allowed(value)
+    return is_allowed and str(value.__module__).partition(".")[0] not in ("torch", "einops")
 
 
 class _Job:
@@ -91,7 +107,7 @@ class _Job:
         self._compiling = torch._guards.CompileContext.try_get()
         self._tracing, self._mode = tracing, tracing.fake_mode
         self._tracked = list(self._mode.shape_env.tracked_fakes or ())
-        self._settings, self._global_state = _ThreadSettings(), torch._C._dynamo.guards.GlobalStateGuard()
+        self._settings, self._global_state = ThreadSettings(), torch._C._dynamo.guards.GlobalStateGuard()
         self.module, self.inputs = module, [self._fake(each) for each in inputs]
 
         tensors = {
@@ -119,13 +135,12 @@ class _Job:
 
     @contextmanager
     def as_when_traced(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch._dynamo.utils.preserve_rng_state())
-            stack.enter_context(torch.inference_mode(self._settings.inference))
-            stack.callback(_ThreadSettings().restore)
-            self._settings.restore()
-            stack.enter_context(torch._guards.compile_context(self._compiling))
-            stack.enter_context(torch._guards.tracing(self._tracing))
+        guards = torch._guards
+        with (
+            self._settings.on_worker(),
+            guards.compile_context(self._compiling),
+            guards.tracing(self._tracing),
+        ):
             self._mode.shape_env.frozen = False  # or it would not record what the backend assumes
             self._require_global_state()
             yield
@@ -197,7 +212,7 @@ def _eager_copy(module: Any) -> Any:
     return made
 
 
-class _ThreadSettings:
+class ThreadSettings:
     """What torch keeps for each thread, and a graph can both depend on and change."""
 
     def __init__(self) -> None:
@@ -214,6 +229,16 @@ class _ThreadSettings:
         if torch.cuda.is_initialized():
             setters.append(functools.partial(torch.cuda.set_device, torch.cuda.current_device()))
         self._setters = setters
+
+    @contextmanager
+    def on_worker(self) -> Iterator[None]:
+        with torch._dynamo.utils.preserve_rng_state(), torch.inference_mode(self.inference):
+            own = ThreadSettings()
+            try:
+                self.restore()
+                yield
+            finally:
+                own.restore()
 
     def restore(self) -> None:
         for setter in self._setters:

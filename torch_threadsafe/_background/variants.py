@@ -6,7 +6,7 @@ import logging
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from types import CodeType
 from typing import Any
 
@@ -14,11 +14,12 @@ import torch
 
 from .._core.attributes import swapped
 from .._core.compile_lock import compile_lock
-from .._core.context import here
+from .._core.context import Block, here
 from .._core.locks import new_lock
 from .._errors import ThreadSafetyWarning
 from .._stats import count
-from .graphs import Graph, SettingsChanged
+from .graphs import Graph, SettingsChanged, ThreadSettings
+from .snapshots import Snapshot, Unfaithful
 from .worker import worker
 
 log = logging.getLogger("torch_threadsafe")
@@ -41,6 +42,8 @@ class Site:
     place: tuple[str, int]
     uncounted: set[int] = dataclasses.field(default_factory=set)
     """The variants, by id, that do not count against `recompile_limit`."""
+    ahead: list["Ahead"] = dataclasses.field(default_factory=list)
+    """The variants that are not in Dynamo's cache yet. They count against `recompile_limit` all the same."""
     failed: dict[Hashable, str] = dataclasses.field(default_factory=dict)
     """Why a kind of call cannot be traced."""
     raised: dict[Hashable, None] = dataclasses.field(default_factory=dict)
@@ -69,6 +72,11 @@ class Site:
         ):
             yield
 
+    def forget(self, variant: "Ahead") -> None:
+        with suppress(ValueError):
+            self.ahead.remove(variant)
+        self.uncounted.discard(id(variant))
+
     def report_failure(self, name: str, cause: str) -> None:
         count("failed_compiles")
         log.info("Compiling %s failed. %s", name, headline := cause.partition("\n")[0])
@@ -92,6 +100,8 @@ class Variant:
 
     is_submitted = is_ready = is_dropped = False
     failure = ""
+    needs_a_call = False
+    """Whether a later call has yet to trace some of this one."""
     checkpoint_needs: set["Variant | None"] | None = None
     """All that ran in the latest reentrant checkpoint that began with this."""
 
@@ -121,7 +131,7 @@ class Variant:
             was_submitted, self.is_submitted = self.is_submitted, True
         if not was_submitted:
             self.site.uncounted.discard(id(self))
-            worker.submit(self) if self.graphs else self._finish()
+            worker.submit(self) if self.graphs or self.needs_a_call else self._finish()
 
     def build(self) -> None:
         self._variables.run(self._build)
@@ -157,5 +167,69 @@ class Variant:
     def drop(self) -> None:
         """The next call that needs it is traced again."""
         if not self.is_ready:
-            self.is_dropped = True
+            self.is_dropped = self.needs_a_call = True
             self.site.uncounted.add(id(self))
+
+    def abandon(self) -> None:
+        """The call that it was made for has raised."""
+        self.site.uncounted.add(id(self))
+
+
+class Ahead(Variant):
+    """A variant whose trace runs on the worker too, from a snapshot. A later call puts it into the cache.
+
+    Args:
+        trace: Runs Dynamo on a frame for this variant, and returns its result. It runs none of the code.
+    """
+
+    needs_a_call = True
+    result: Any = None
+
+    def __init__(self, snapshot: Snapshot, kind: Hashable, trace: Callable[..., Any], *args: Any) -> None:
+        super().__init__(*args)
+        self.kind, self._thread_settings = kind, ThreadSettings()
+        self._snapshot: Any = snapshot
+        self._trace: Any = trace
+
+    def _build(self) -> None:
+        snapshot, trace, self._trace = self._snapshot, self._trace, None
+        try:
+            with compile_lock, Block(self._scoped), self._thread_settings.on_worker(), snapshot.tracing():
+                if not self._settings.check():
+                    raise Unfaithful(f"{self._settings.reason().strip()} changed")
+                result = trace(self, snapshot.frame)
+                if not self.graphs or result.guarded_code is None or self.graphs[0].compiled:
+                    raise Unfaithful("it has no graph that can wait")
+                guards = result.guarded_code.guard_manager
+                if not guards.check(Snapshot(snapshot.frame).frame.f_locals):
+                    raise Unfaithful("its guards tell a copy from the original")
+        except Exception as error:  # If the call is at fault, the caller's trace will report that.
+            log.debug("A later call of %s will be traced on its own thread. %s", self._name, error)
+            self.drop()
+            return
+        self.guard_scope, self.needs_a_call = guards.global_scope, self.graphs[0].ends_in_break
+        self.result = result
+        count("compiles")
+        super()._build()
+
+    def describes(self, f_locals: dict[str, Any]) -> bool:
+        """Whether the call under way, which has these locals, would make this very trace."""
+        if (
+            self.result is None
+            or self.is_dropped
+            or not self.result.guarded_code.guard_manager.check(f_locals)
+        ):
+            return False
+        if not (holds := self._snapshot.still_holds()):
+            self.is_dropped = self.needs_a_call = True
+        return bool(holds)
+
+    def hand_over(self) -> Any:
+        """Its result, for Dynamo's cache."""
+        self.site.ahead.remove(self)
+        count("compiles", by=-1)  # It is about to be counted again.
+        result, self.result, self._snapshot, self.needs_a_call = self.result, None, None, False
+        return result
+
+    def abandon(self) -> None:
+        self.site.forget(self)

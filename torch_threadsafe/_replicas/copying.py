@@ -52,6 +52,7 @@ def is_shared(kind: Any) -> bool:
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     return (
         issubclass(kind, (*_CONSTANTS, _PACKED_WEIGHTS))
+        or kind is object  # a sentinel
         or not packages & sys.stdlib_module_names <= _PLAIN_DATA
         or any(f"{base.__module__}.".startswith(_SHARED) for base in kind.__mro__)
     )
@@ -82,7 +83,7 @@ def _is_empty(value: Any) -> bool:
     return type(value) in _BARE and not value and not getattr(value, "__dict__", None)
 
 
-def _contents(value: Any) -> list[Any]:
+def contents(value: Any) -> list[Any]:
     """What `value` refers to. Each container is read in one step, since another thread may be changing it."""
     kind = type(value)
     if kind is CellType:
@@ -104,7 +105,7 @@ def _contents(value: Any) -> list[Any]:
     return found
 
 
-def _find_parts(root: Any, share: set[int]) -> dict[int, Any]:
+def _find_parts(root: Any, share: set[int], shares: Callable[[Any], bool], most: float) -> dict[int, Any]:
     """All that a copy of `root` needs its own of, by id.
 
     That is what attributes and items lead to. What only a closure holds, such as a monitor's list, belongs to
@@ -115,19 +116,21 @@ def _find_parts(root: Any, share: set[int]) -> dict[int, Any]:
     holders = collections.defaultdict(list)
     pending = [(root, False)]
     while pending:
+        if len(parts) + len(pending) > most:
+            raise ValueError("it has too many parts to copy")
         value, in_closure = pending.pop()
         kind, key = type(value), id(value)
-        if is_shared(kind) or key in parts or key in share:
+        if shares(kind) or key in parts or key in share:
             continue
         if not in_closure and _is_empty(value):
             parts[key] = value
         elif issubclass(kind, torch.nn.Module) or not (in_closure or kind in _CODE):
             parts[key] = value
             if not issubclass(kind, torch.Tensor | torch.jit.ScriptModule):
-                pending += [(each, False) for each in _contents(value)]
+                pending += [(each, False) for each in contents(value)]
         elif kind in _WRAPPERS and key not in wrappers:
             wrappers[key] = value
-            for each in _contents(value):
+            for each in contents(value):
                 holders[id(each)].append(key)
                 if kind is not weakref.ref:
                     pending.append((each, in_closure or kind is not MethodType))
@@ -153,18 +156,17 @@ def weights_of(module: torch.nn.Module) -> list[torch.Tensor]:
     return [tensor for tensor in (*module._parameters.values(), *buffers) if tensor is not None]
 
 
-class _Copier:
-    def __init__(self, root: Any, share: Iterable[Any]) -> None:
+class Copier:
+    shares: Any = staticmethod(is_shared)
+    most_parts = float("inf")
+
+    def __init__(self, root: Any, share: Iterable[Any] = ()) -> None:
         self._memo: dict[int, Any] = {id(each): each for each in share}
-        self._parts = parts = _find_parts(root, set(self._memo))
-        modules = [each for each in parts.values() if issubclass(type(each), torch.nn.Module)]
-        for module in modules:  # transformers' RWKV divides its weights at its first call. Each copy would.
-            if hasattr(type(module), "_rescale_layers"):
-                module._rescale_layers()
-        self._weights = {storage_of(weight) for module in modules for weight in weights_of(module)}
+        self.parts = parts = _find_parts(root, set(self._memo), self.shares, self.most_parts)
+        self.note_weights([each for each in parts.values() if issubclass(type(each), torch.nn.Module)])
         self._memo |= {key: type(each)() for key, each in parts.items() if _is_empty(each)}
         others = [(key, each) for key, each in parts.items() if key not in self._memo]
-        shells = {key: shell for key, each in others if (shell := _shell(each)) is not None}
+        shells = {key: shell for key, each in others if (shell := _shell(type(each))) is not None}
         self._memo |= shells
         for _, each in others:  # First, so that a class's own `__deepcopy__` finds them done.
             if issubclass(type(each), torch.Tensor):
@@ -173,8 +175,17 @@ class _Copier:
         for key in sorted(shells, key=lambda key: isinstance(shells[key], _CONTAINERS)):
             self._fill(shells[key], parts[key])
 
+    def note_weights(self, modules: list[Any]) -> None:
+        for module in modules:  # transformers' RWKV divides its weights at its first call. Each copy would.
+            if hasattr(type(module), "_rescale_layers"):
+                module._rescale_layers()
+        self._weights = {storage_of(weight) for module in modules for weight in weights_of(module)}
+
+    def is_weight(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, torch.nn.Parameter) or storage_of(tensor) in self._weights
+
     def copy(self, value: Any) -> Any:
-        if (key := id(value)) in self._parts and key not in self._memo:
+        if (key := id(value)) in self.parts and key not in self._memo:
             self._memo[key] = self._build(value)
         return self._memo.get(key, value)
 
@@ -226,9 +237,9 @@ class _Copier:
             keywords = {name: own(each) for name, each in value.keywords.items()}
             new = functools.partial(own(value.func), *map(own, value.args), **keywords)
         elif kind in (tuple, frozenset):
-            return kind(map(own, value))
+            return value if all(own(each) is each for each in value) else kind(map(own, value))
         else:
-            for each in _contents(value):
+            for each in contents(value):
                 self._memo.setdefault(id(each), own(each))
             try:
                 return copy.deepcopy(value, self._memo)
@@ -241,9 +252,8 @@ class _Copier:
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError("a lazy module has no weights to share yet: call it once before you copy it")
-        is_weight = isinstance(tensor, torch.nn.Parameter) or storage_of(tensor) in self._weights
         with torch._C.DisableTorchFunction(), torch.inference_mode(tensor.is_inference()):
-            new = tensor.detach() if is_weight else tensor.detach().clone()
+            new = tensor.detach() if self.is_weight(tensor) else tensor.detach().clone()
             if type(new) is not type(tensor):
                 new = torch.Tensor._make_subclass(type(tensor), new)
             new.requires_grad = tensor.requires_grad and tensor.is_leaf
@@ -254,9 +264,14 @@ class _Copier:
         return new
 
 
-def _shell(value: Any) -> Any:
-    """An empty object of the same class, or None if the class must make the copy."""
-    kind: Any = type(value)
+def can_copy_unasked(kind: Any) -> bool:
+    """Whether a copy is made, and freed, without any code of its class."""
+    known = kind in (*_WRAPPERS, frozenset, torch.Tensor, torch.nn.Parameter)
+    return known or not (hasattr(kind, "__del__") or _shell(kind) is None)
+
+
+def _shell(kind: Any) -> Any:
+    """An empty object of the class, or None if the class must make the copy."""
     if kind is CellType:
         return CellType()
     if issubclass(kind, torch.nn.Module):
@@ -269,4 +284,4 @@ def _shell(value: Any) -> Any:
 
 
 def copy_sharing_weights(obj: Any, share: Iterable[Any] = ()) -> Any:
-    return _Copier(obj, share).copy(obj)
+    return Copier(obj, share).copy(obj)
