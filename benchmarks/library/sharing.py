@@ -7,10 +7,13 @@ python benchmarks/library/sharing.py serving [--device cuda]    # one lock, full
 
 import argparse
 import functools
+import os
 import threading
 import time
 import warnings
 from contextlib import nullcontext
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or importing diffusers would deny CUDA to our forks.
 
 import accelerate
 import diffusers
