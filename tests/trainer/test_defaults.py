@@ -56,7 +56,9 @@ def test_flags_and_presets(flags, expected):
     [
         ("", "", WINNER, 6e-4),
         ('preset = "tiny"', "", PAPER, 3e-3),
-        ('preset = "smollm2-gpu"', "", WINNER, 3e-3),
+        ('preset = "smollm2-gpu"', "", WINNER, 6e-3),
+        ('preset = "smollm2-gpu"', "--recipe 2", WINNER, 3e-3),
+        ("recipe-2.train.learning_rate = 0.2", "", WINNER, 0.2),
         ('preset = "smollm2-gpu"', "--recipe 1", PAPER, 1.2e-3),
         ('preset = "smollm2-gpu"\nrecipe = 2\ntrain.learning_rate = 0.5', "", WINNER, 0.5),
         ("recipe = 2\ntrain.gamma = 3", "", ("dflash2", "decay", "muon"), 6e-4),

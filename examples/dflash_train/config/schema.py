@@ -147,6 +147,8 @@ class TrainConfig:
     dpace_alpha: Annotated[float, Field(gt=0, le=1)] = 0.5
     #: The share of each slot's label that is the target's distribution, and not the data's token.
     distillation: Annotated[float, Field(ge=0, le=1)] = 0.0
+    #: The chance that a rare token of a prompt is replaced throughout its sample, anew in each epoch.
+    renaming: Annotated[float, Field(ge=0, le=1)] = 0.0
     #: "muon" updates the matrices by Muon, at the same rate and decay, and the rest by AdamW.
     optimiser: Literal["adamw", "muon"] = "adamw"
 

@@ -14,6 +14,7 @@ import numpy as np
 from dflash_train.config import RunConfig
 from dflash_train.corpus import Corpus
 from dflash_train.drafter.rows import Document, Ints, draw_anchors
+from dflash_train.training.renaming import Renaming
 
 # Keep the generators that are seeded for different purposes apart.
 _ORDER, _ANCHORS, _HELD_OUT_ANCHORS = range(3)
@@ -69,6 +70,7 @@ class Schedule:
         self._run, self._corpus = run, corpus
         self._order: tuple[int, Ints] | None = None
         train = run.train
+        self._renaming = Renaming(corpus.train, train.renaming) if train.renaming else None
         self.steps = train.max_steps or math.ceil(train.epochs * len(corpus.train) / train.batch_size)
 
     def evaluates_after(self, step: int) -> bool:
@@ -117,9 +119,10 @@ class Schedule:
         for visit in row.visits:
             input_ids, loss_mask = (tensor.numpy() for tensor in samples[visit.sample])
             generator = np.random.default_rng([purpose, *visit, self._run.train.seed])
-            documents.append(
-                Document(input_ids, loss_mask, draw_anchors(loss_mask, self._run.train.anchors, generator))
-            )
+            anchors = draw_anchors(loss_mask, self._run.train.anchors, generator)
+            if job.train and self._renaming:
+                input_ids = self._renaming(input_ids, loss_mask, generator)
+            documents.append(Document(input_ids, loss_mask, anchors))
         return documents
 
     def _is_due(self, step: int, interval: int) -> bool:
