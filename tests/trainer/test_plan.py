@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.trainer.common import TARGETS, settings_for
-from dflash_train import cli, config
+from dflash_train import cli
 from dflash_train.config import RunConfig, RuntimeConfig, TargetConfig
 from dflash_train.devices import place
 from dflash_train.drafter.config import DrafterConfig
@@ -39,13 +39,29 @@ def costs_of(name, **tables):
     return Costs(*settings_for(name, **tables), sized(name))
 
 
+def smollm2(shape, recipe=(), row_anchors=1408):
+    """The settings that were measured, whatever the preset's are."""
+    settings = {
+        "target": {"random": SMOLLM2},
+        "data": {"builtin": "synthetic", "max_length": 512},
+        "drafter": {"layers": 4, "intermediate_size": 2048, **shape},
+        "train": {"anchors": 64, **dict(recipe)},
+        "runtime": {"row_tokens": 3072, "row_anchors": row_anchors},
+    }
+    run = RunConfig.from_settings(settings)
+    drafter = DrafterConfig.for_target(run.drafter, load_text_config(run.target), None)
+    return Costs(run, drafter, size_of(run.target))
+
+
 def test_the_estimates_are_near_the_measurements_of_the_docs():
     eight, large = costs_of("8b", train={"batch_size": 3}), costs_of("27b")
     upgraded = costs_of("8b", drafter={"architecture": "dflash2"}, train={"optimiser": "muon"})
-    changes = {"target": {"random": SMOLLM2}, "data": {"builtin": "synthetic"}}
-    run = RunConfig.from_settings(config.merge(config.read_preset("smollm2-gpu", 1), changes))
-    drafter = DrafterConfig.for_target(run.drafter, load_text_config(run.target), None)
-    small, gsm8k = Costs(run, drafter, size_of(run.target)), Load(8241, 3815)
+    small, gsm8k = smollm2({"block_size": 8, "target_layer_ids": [1, 8, 14, 20, 28]}), Load(8241, 3815)
+    wide = smollm2(
+        {"architecture": "dflash2", "key_value_heads": 9, "target_layer_ids": list(range(10))},
+        {"distillation": 0.5},
+        row_anchors=704,
+    )
     threads = together(eight, three := Load(STEP.tokens * 3 / 32, STEP.anchors * 3 / 32))
 
     def seconds(costs, load):
@@ -67,6 +83,7 @@ def test_the_estimates_are_near_the_measurements_of_the_docs():
         "27B target": (large.target_seconds(STEP), STEP.tokens / 9_731),
         "27B drafter": (seconds(large, STEP), STEP.tokens / 8_584),
         "SmolLM2": (together(small, gsm8k).step_seconds, gsm8k.tokens / 311_800),
+        "SmolLM2, DFlash 2, memory": (together(wide, gsm8k).fullest / GIB, 8.54),
     }
     errors = {name: estimate / measured - 1 for name, (estimate, measured) in pairs.items()}
     print(*(f"{name}: {error:+.1%}" for name, error in errors.items()), sep="\n")

@@ -6,9 +6,12 @@ docs/dflash/planning.md says which measurement each constant comes from.
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
+
 from dflash_train.config import RunConfig
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import is_table, joined_parts, weight_shapes
+from dflash_train.drafter.replica import uses_graphs
 from dflash_train.optimiser import shards
 from dflash_train.target.sizes import TargetSize
 from dflash_train.target.stages import share_out
@@ -20,11 +23,17 @@ _TARGET_RATE, _DRAFTER_RATE, _MUON_RATE = 510e12, 635e12, 577e12
 # The hidden size at which a model reaches half of that.
 _HALF_RATE_WIDTH = 560
 _ADAMW_SECONDS_A_PARAMETER = 7e-12
+# What DFlash 2 adds beside its products, for each value of each layer's output.
+_DFLASH2_SECONDS_A_VALUE = 6.5e-11
 _LINK_BYTES_A_SECOND = 53e9
 #: The threads' CPU time, which no number of GPUs shortens.
 HOST_SECONDS_A_SAMPLE = 0.019 / 32
 # Values that a layer keeps of each slot for the backward pass, in units of its two widths.
-_KEPT_OF_MLP, _KEPT_OF_HIDDEN, _KEPT_BY_DFLASH2 = 3, 11, 10
+_KEPT_OF_MLP, _KEPT_OF_HIDDEN, _KEPT_BY_DFLASH2 = 3, 10, 10
+# And of each slot and token, in units of the keys' width.
+_KEPT_OF_KEYS = 4
+# Rows of features that a recording thread holds beside its queue: its graphs' inputs, and the first row's.
+_ROWS_FOR_GRAPHS = 3.5
 #: What the allocator reserves for each byte in use.
 RESERVED = 1.05
 
@@ -80,7 +89,11 @@ class Costs:
         for name, shape in self._matrices.items():
             passes = 2 * load.tokens if name == "fc" else 3 * (slots + load.tokens * name.endswith("kv_proj"))
             products += shape.numel() * passes
-        return 2 * products / (_DRAFTER_RATE * self._share_of_rate)
+        seconds = 2 * products / (_DRAFTER_RATE * self._share_of_rate)
+        if self._drafter.dflash2:
+            values = slots * self._drafter.hidden_size * self._drafter.num_hidden_layers
+            seconds += _DFLASH2_SECONDS_A_VALUE * values
+        return seconds
 
     def update_seconds(self, gpus: int = 1) -> float:
         seconds = _ADAMW_SECONDS_A_PARAMETER * self.parameters
@@ -117,11 +130,14 @@ class Costs:
         hidden = _KEPT_OF_HIDDEN + (_KEPT_BY_DFLASH2 if drafter.dflash2 else 0)
         layer = _KEPT_OF_MLP * drafter.intermediate_size + hidden * drafter.hidden_size
         logits = min(slots, self.run.runtime.loss_chunk) * drafter.vocab_size
-        return _BF16 * (slots * drafter.num_hidden_layers * layer + logits)
+        keys = (slots + self.run.row_tokens) * drafter.num_key_value_heads * drafter.head_dim
+        return _BF16 * (drafter.num_hidden_layers * (slots * layer + _KEPT_OF_KEYS * keys) + logits)
 
     def drafter_bytes(self, gpus: int, threads: int) -> int:
         """On each of that many GPUs, with that many threads on it."""
-        queue = self.run.runtime.queue_depth * self.run.row_tokens * self._tapped
+        records = uses_graphs(self.run.runtime, self._drafter, torch.device("cuda"))
+        rows = self.run.runtime.queue_depth + (_ROWS_FOR_GRAPHS if records else 0)
+        queue = int(rows * self.run.row_tokens * self._tapped)
         return self.resident_bytes(gpus) + threads * (self.row_bytes() + _BF16 * (self.parameters + queue))
 
     def host_bytes(self) -> int:
