@@ -102,7 +102,7 @@ def lstm():
     def step():
         output = model(x)[0]
         gradient = torch.autograd.grad(output.sum(), model.weight_ih_l0)[0]
-        return float(output.sum()), float(gradient.sum()), float(torch.rand((), device="cuda"))
+        return float(output.detach().sum()), float(gradient.sum()), float(torch.rand((), device="cuda"))
 
     return step
 

@@ -1,15 +1,19 @@
 """The logic of cuDNN's dropout states, on a model of ATen's RNN.cpp. test_gpu_random.py has the real one."""
 
 import functools
+import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import torch
 
 import torch_threadsafe
-from torch_threadsafe._check.harness import Worker
+from torch_threadsafe._check.harness import TIMEOUT, Worker
+from torch_threadsafe._core import context
 from torch_threadsafe._patches.groundwork import draws
 from torch_threadsafe._patches.random import rnn_dropout
+from torch_threadsafe._patches.state import operators
 
 from .support import cured_by, isolated
 from .trials import assert_rnn_trials_end_as_they_do_alone, rnn_in_turn
@@ -93,3 +97,25 @@ def test_an_rnn_is_unchanged_beside_a_block_of_flags():
     want = run()
     rnn_dropout._intercept()
     assert Worker(run).result().equal(want)
+
+
+@isolated(fresh=True)
+def test_an_intercepted_rnn_runs_without_the_gil():
+    """Or it would wait for torch's mutex with the GIL, which the holder needs in order to draw."""
+
+    def call(run, *args):
+        go.set()
+        deadline, results = time.monotonic() + TIMEOUT, []
+        while not others and time.monotonic() < deadline and len(results) < 1000:
+            results.append(run(*args))  # Freeing a tensor would give the GIL up too.
+        assert others, "no other thread could run"
+        return run(*args)
+
+    go, others = threading.Event(), []
+    Worker(lambda: (go.wait(TIMEOUT), others.append("ran")))
+    model, x = torch.nn.GRU(64, 64), torch.ones(64, 2, 64)
+    with context.lock:
+        operators.intercept(torch.ops.aten.gru.input, call)
+    sys.setswitchinterval(1000)  # so only an operator gives the GIL up
+    with torch.no_grad():
+        model(x)

@@ -43,10 +43,23 @@ def intercept(operator: Any, call: Callable[..., Any]) -> None:
     # Every call passes BackendSelect, unless its operator is decomposed at its autograd key.
     runs: dict[str, Callable[..., Any]] = {"BackendSelect": redispatch}
     if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"):
-        runs |= {key: torch.library.get_kernel(operator, key).call_boxed for key in _AUTOGRAD_KEYS}
+        runs |= {key: _at_autograd_key(operator, key) for key in _AUTOGRAD_KEYS}
         _hide_from_tracers(operator)
     for key, run in runs.items():
         _library[0].impl(operator, functools.partial(kernel, run), key, with_keyset=True)
+
+
+def _at_autograd_key(operator: Any, key: str) -> Callable[..., Any]:
+    """The kernel that is there now. As a rule that is the decomposition, which the backend's key has too.
+
+    It is called by that key, since `call_boxed` keeps the GIL. An RNN would then wait with it for the mutex
+    of cuDNN's dropout state, whose holder needs the GIL for a kernel of ours.
+    """
+    backend, has_kernel = key.removeprefix("Autograd"), torch._C._dispatch_has_kernel_for_dispatch_key
+    if any(has_kernel(operator.name(), each) for each in (key, "Autograd", backend)):
+        return torch.library.get_kernel(operator, key).call_boxed
+    only = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, backend))
+    return lambda keys, /, *args, **kwargs: operator._handle.redispatch_boxed(only, *args, **kwargs)
 
 
 def _hide_from_tracers(operator: Any) -> None:
