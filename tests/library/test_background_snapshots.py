@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import random
 import sys
 import threading
@@ -183,6 +184,10 @@ UNGUARDED = {
     "a missing global": (lambda _: getattr(THIS, "n", 0), lambda: patch.object(THIS, "n", 1, create=True)),
     "an object's class": (lambda _: OPTIONS.method(), lambda: changed(OPTIONS, "__class__", Other)),
     "a tensor's shape": (lambda _: OFFSET.dim(), lambda: changed(OFFSET, "data", torch.zeros(1, 4))),
+    "the environment": (
+        lambda _: len(os.environ.get("SHIFT", "")),
+        lambda: patch.dict(os.environ, SHIFT="1"),
+    ),
     "a builtin": (lambda _: abs(2), lambda: patch.object(THIS, "abs", lambda _: 1, create=True)),
     "a default": (lambda _: with_default(), lambda: changed(with_default, "__defaults__", (1,))),
     "a constant result": (lambda _: constant(), lambda: changed(THIS, "SHIFT", 1)),
@@ -330,7 +335,9 @@ def test_a_later_call_traces_what_follows_a_graph_break_or_a_trace_that_fits_no_
     compiled = compile_in_background(torch.nn.Tanh(), backend="eager", recompile_limit=2)
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
     with torch._C._ExcludeDispatchKeyGuard(keys):  # The worker lacks this, and tensors' guards see it.
-        assert torch.equal(warm(lambda: compiled(X)), X.tanh())
+        before = stats()["eager_calls"]
+        assert torch.equal(warm(lambda: compiled(X), most=5), X.tanh())
+    assert stats()["eager_calls"] - before == 4  # two traces, one that meets the limit, and the caller's own
 
 
 @needs_transformers
@@ -345,6 +352,10 @@ def test_generate_is_traced_by_the_worker():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=32, eos_token_id=None, **sizes)).eval()
     model.lm_head.register_forward_hook(lambda *seen: pause(seen[2]))
-    compiled = compile_in_background(model, backend="eager")
+    model.model.norm.register_forward_hook(lambda *seen: seen[2] * len(os.environ.get("SCALE", "1")))
+    backend = Backend(
+        lambda: os.environ.update({f"TORCHINDUCTOR_{len(os.environ)}": "1"})
+    )  # as Inductor does
+    compiled = compile_in_background(model, backend=backend)
     assert warm(lambda: reply(compiled), most=5) == reply(model)
     assert tracers and not traced_by_the_caller()

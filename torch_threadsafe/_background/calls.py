@@ -31,8 +31,8 @@ from .worker import TRACER, imports_before_forks, patch, worker
 _BUSY = "the compiler was busy, so a later call will be traced"
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _MOST_REMEMBERED = 256
-_MOST_UNUSED = 2
-"""Traces of the worker's for one kind of call, of which no call fits any. The second has dynamic sizes."""
+_MOST_UNUSED = 3
+"""Traces of the worker's for one kind of call, before a call that fits none makes its own."""
 
 
 class _Thread(threading.local):

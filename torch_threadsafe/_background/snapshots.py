@@ -9,7 +9,9 @@ Dynamo's guards describe the graph only if nothing changed while it traced, and 
 """
 
 import gc
+import os
 import random
+import re
 import threading
 from collections.abc import Callable, Iterator, MappingView, MutableSequence, MutableSet
 from contextlib import ExitStack, contextmanager
@@ -32,6 +34,8 @@ TOUCHES = (
 )
 
 _UNVERSIONED = (MutableSequence, MutableSet, MappingView, Iterator, random.Random, threading.local)
+_BACKENDS_OWN = re.compile("_?(TORCHINDUCTOR_|TRITON_|TORCH_WARM_POOL)")
+"""Variables of the environment that it sets between a trace and its use."""
 
 
 class Unfaithful(Exception):
@@ -196,6 +200,8 @@ def _state(value: Any) -> list[Any]:
     if type(value) is FunctionType:
         cells = [each for cell in value.__closure__ or () for each in contents(cell)]
         return [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).values(), *cells]
+    if value is getattr(os.environ, "_data", os.environ):
+        return [item for item in [*value.items()] if not _BACKENDS_OWN.match(os.fsdecode(item[0]))]
     return contents(value) if issubclass(type(value), dict) else [type(value)]
 
 
@@ -205,4 +211,4 @@ def _same(one: Any, other: Any) -> bool:
         return one is other
     if type(one) in (list, tuple):
         return len(one) == len(other) and all(map(_same, one, other))
-    return (type(one) is int or hasattr(type(one), "__self__")) and one == other
+    return (type(one) in (int, str, bytes) or hasattr(type(one), "__self__")) and one == other
