@@ -47,13 +47,19 @@ def wrap_method(edits: Edits, cls: type, name: str, wrapper: Callable[..., Any])
     edits.replace(cls, name, method)
 
 
-# For each hook: its lock, and the threads that are in its layer, with the device of their inputs.
-_callers: weakref.WeakKeyDictionary[Any, tuple[Any, dict[threading.Thread, Any]]] = (
-    weakref.WeakKeyDictionary()
-)
+# By the id of each hook: its lock, and the threads that are in its layer, with the device of their inputs.
+_callers: dict[int, tuple[Any, dict[threading.Thread, Any]]] = {}
 
 
-def last_caller_restores(edits: Edits, hook_class: Any) -> None:
+class _Caller(threading.local):
+    def __init__(self) -> None:
+        self.thread = threading.current_thread()
+
+
+_caller = _Caller()
+
+
+def last_caller_restores(edits: Edits, hook_class: Any, *, only_casts: bool) -> None:
     """For a hook that loads or casts a layer's weights before each forward, and undoes that after it.
 
     It now undoes it only once no other thread is in the layer. A lock would make forwards wait for each
@@ -62,28 +68,29 @@ def last_caller_restores(edits: Edits, hook_class: Any) -> None:
 
     def first_use(hook: Any) -> Any:  # Layers with tied weights also share a table of those that are loaded.
         is_tied = getattr(hook, "tied_params_map", None) or getattr(hook, "tied_params_names", None)
-        return _callers.setdefault(hook, (lock_of(hook_class if is_tied else hook), {}))
+        weakref.finalize(hook, _callers.pop, id(hook), None).atexit = False
+        return _callers.setdefault(id(hook), (lock_of(hook_class if is_tied else hook), {}))
 
     def before(original: Callable[..., Any], hook: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _is_stateless(hook):
+        if not (only_casts or hook.offload or hook.io_same_device) or is_dynamo_compiling():
             return original(hook, *args, **kwargs)
-        lock, callers = _callers.get(hook) or first_use(hook)
+        lock, callers = _callers.get(id(hook)) or first_use(hook)
         with lock:
             result = original(hook, *args, **kwargs)
-            callers[threading.current_thread()] = getattr(hook, "input_device", None)
+            callers[_caller.thread] = None if only_casts else hook.input_device
         return result
 
     def after(original: Callable[..., Any], /, self: Any, module: Any, output: Any) -> Any:
-        if is_dynamo_compiling() or _is_stateless(self):
+        if not (only_casts or self.offload or self.io_same_device) or is_dynamo_compiling():
             return original(self, module, output)
-        lock, callers = _callers.get(self) or first_use(self)
+        lock, callers = _callers.get(id(self)) or first_use(self)
         with lock:
-            if (device := callers.pop(threading.current_thread(), None)) is not None:
+            if (device := callers.pop(_caller.thread, None)) is not None:
                 self.input_device = device
             if not callers or not any(thread.is_alive() for thread in callers):
                 callers.clear()
                 return original(self, module, output)
-            if not hasattr(self, "offload"):
+            if only_casts:
                 return output
             self = copy.copy(self)
         self.offload = False  # It still sends the output to the inputs' device.
@@ -91,7 +98,3 @@ def last_caller_restores(edits: Edits, hook_class: Any) -> None:
 
     wrap_in_place(edits, hook_class.pre_forward, before)
     wrap_in_place(edits, hook_class.post_forward, after)
-
-
-def _is_stateless(hook: Any) -> bool:
-    return not (getattr(hook, "offload", True) or hook.io_same_device)

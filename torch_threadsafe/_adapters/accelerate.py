@@ -25,5 +25,5 @@ def _accelerate(edits: Edits, big_modeling: ModuleType) -> None:
 
 @sharing.step("accelerate.hooks: AlignDevicesHook.post_forward LayerwiseCastingHook.post_forward")
 def _hooks(edits: Edits, hooks: ModuleType) -> None:
-    last_caller_restores(edits, hooks.AlignDevicesHook)
-    last_caller_restores(edits, hooks.LayerwiseCastingHook)
+    last_caller_restores(edits, hooks.AlignDevicesHook, only_casts=False)
+    last_caller_restores(edits, hooks.LayerwiseCastingHook, only_casts=True)

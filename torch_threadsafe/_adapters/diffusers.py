@@ -9,6 +9,7 @@
 """
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -49,7 +50,7 @@ def _diffusers_dtype(edits: Edits, modeling: ModuleType) -> None:
 
 @sharing.step("diffusers.hooks.layerwise_casting: LayerwiseCastingHook.post_forward")
 def _casting(edits: Edits, casting: ModuleType) -> None:
-    last_caller_restores(edits, casting.LayerwiseCastingHook)
+    last_caller_restores(edits, casting.LayerwiseCastingHook, only_casts=True)
 
 
 class _Call(NamedTuple):
@@ -62,6 +63,9 @@ class _Call(NamedTuple):
 _calls: dict[object, _Call] = {}
 _in_use: dict[int, Any] = {}
 """By id, the objects that a call is changing. Each has what other calls are to copy in its place."""
+_CAST = object()
+"""That for a model which is only cast from float16 and back. No value changes, so they copy the model."""
+_has_gil = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
 @sharing.step(
@@ -107,12 +111,19 @@ def _view(pipeline: Any, stack: ExitStack) -> Any:
     state, copies = vars(pipeline).copy(), {}
     for name, part in state.items():
         is_model = isinstance(part, torch.nn.Module)
-        if _is_changed(part, pipeline) if is_model else hasattr(part, "set_timesteps") or name == "guider":
-            with lock_of(part):
-                if id(part) in _in_use:
-                    copies[name] = copy_sharing_weights(_in_use[id(part)])
-                else:  # A scheduler begins each call afresh. A model must be copied before it is changed.
-                    stack.callback(_in_use.pop, id(part), None)
+        change = _change(part, pipeline) if is_model else hasattr(part, "set_timesteps") or name == "guider"
+        if not change:
+            continue
+        with lock_of(part):
+            if (source := _in_use.get(id(part))) is _CAST:
+                copies[name] = torch.nn.Module.half(copy_sharing_weights(part))
+            elif source is not None:
+                copies[name] = copy_sharing_weights(source)
+            else:  # A scheduler begins each call afresh. A model must be copied before it is changed.
+                stack.callback(_in_use.pop, id(part), None)
+                if change is _CAST and _has_gil():  # without which a cast cannot be read in one piece
+                    _in_use[id(part)] = _CAST
+                else:
                     _in_use[id(part)] = copy_sharing_weights(part) if is_model and is_threaded() else part
     if not copies and _in_use.setdefault(id(pipeline), stack) is stack:
         stack.callback(_in_use.pop, id(pipeline), None)
@@ -134,15 +145,19 @@ def _is_offloaded(model: torch.nn.Module) -> bool:
     return any(type(hook).__name__ in ("CpuOffload", "GroupOffloadingHook") for hook in hooks)
 
 
-def _is_changed(model: Any, pipeline: Any) -> bool:
-    """Whether a call casts `model`, swaps its attention, or keeps a cache in it."""
+def _change(model: Any, pipeline: Any) -> object:
+    """Whether a call casts `model`, swaps its attention, or keeps a cache in it. `_CAST` if it only casts."""
     if id(model) in _in_use or any(hook._is_stateful for hook in _hooks(model)):
         return True
     if not hasattr(type(model), "decode"):
         return "pag_applied_layers" in vars(pipeline) and hasattr(type(model), "set_attn_processor")
-    asks = "force_upcast" in _names_in(type(pipeline))
-    casts = asks and getattr(model.config, "force_upcast", True) and model.dtype == torch.float16
-    return casts or not _names_in(type(model)).isdisjoint(("_feat_map", "_clear_conv_cache"))
+    if not _names_in(type(model)).isdisjoint(("_feat_map", "_clear_conv_cache")):
+        return True
+    if "force_upcast" not in _names_in(type(pipeline)) or not getattr(model.config, "force_upcast", True):
+        return False
+    if getattr(next(model.parameters(), None), "dtype", None) is torch.float16:
+        return _CAST
+    return model.dtype == torch.float16 or id(model) in _in_use  # A call may have cast it just now.
 
 
 @by_class

@@ -253,7 +253,10 @@ class Copier:
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError("a lazy module has no weights to share yet: call it once before you copy it")
         with torch._C.DisableTorchFunction(), torch.inference_mode(tensor.is_inference()):
-            new = tensor.detach() if self.is_weight(tensor) else tensor.detach().clone()
+            # Unlike `detach`, this keeps the GIL, so another thread cannot cast the tensor half-way through.
+            is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+            new = torch.Tensor._make_subclass(type(tensor), tensor) if is_plain else tensor.detach()
+            new = new if self.is_weight(tensor) else new.clone()
             if type(new) is not type(tensor):
                 new = torch.Tensor._make_subclass(type(tensor), new)
             new.requires_grad = tensor.requires_grad and tensor.is_leaf
