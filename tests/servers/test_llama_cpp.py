@@ -36,6 +36,11 @@ DRAFTERS = {
         *("drafter.architecture=dflash2", "drafter.selector_rank=32"),
         *("drafter.sliding_window=16", "drafter.two_way=true"),
     ],
+    "Recipe 3, with the ten taps and nine key-value heads of smollm2-gpu": [
+        *("drafter.architecture=dflash2", "drafter.selector_rank=32", "drafter.key_value_heads=9"),
+        *("drafter.layer_type=sliding_attention", "drafter.sliding_window=16", "drafter.two_way=true"),
+        "drafter.target_layer_ids=[0, 4, 8, 12, 16, 19, 22, 24, 26, 28]",
+    ],
 }
 TRAINING = [
     *("drafter.target_layer_ids=[1, 5, 9]", "train.learning_rate=2e-3", "train.optimiser=muon"),
