@@ -177,7 +177,9 @@ def main():
         variants[name] = Variant(name, args)
         seconds = until_warm(variants[name], args.pause)
         longest[name] = max(seconds)
-        print(f"{name}: {len(seconds)} right answers, the longest in {longest[name]:.2f} s", flush=True)
+        slowest = sorted(enumerate(seconds, 1), key=lambda request: -request[1])[:3]
+        listed = ", ".join(f"number {number} in {taken:.2f} s" for number, taken in slowest)
+        print(f"{name}: {len(seconds)} right answers; the longest were {listed}", flush=True)
 
     with ThreadPoolExecutor(2 if args.together else 1) as pool:
         try:
