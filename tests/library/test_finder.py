@@ -267,6 +267,15 @@ def test_it_names_the_swaps_that_install_cannot_keep_to_their_thread():
 
 
 @isolated()
+def test_it_is_silent_on_threads_that_hook_models_of_their_own():
+    def hooked():
+        with (model := Net()).register_forward_hook(lambda *_: None):
+            model(X)
+
+    assert not races_in(lambda: (hooked, hooked))
+
+
+@isolated()
 def test_it_is_silent_on_sound_programs_and_changes_nothing():
     def harmless(index):
         nonlocal total

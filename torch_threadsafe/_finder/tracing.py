@@ -240,7 +240,9 @@ class _Frame:
         elif is_store and (owner := _name_in_torch(value)):
             names = [str(step.key) for step in steps]
             look = _quietly(lambda: functools.reduce(getattr, names, value))
-            self._may_change(self._finder.settings, ".".join([owner, *names]), look)
+            # Of a class, only the methods are settings. Its data is bookkeeping, such as the count of hooks.
+            if isinstance(value, ModuleType) or callable(look()):
+                self._may_change(self._finder.settings, ".".join([owner, *names]), look)
         elif is_store and watched and not _is_in_a_view(value, use.path):
             key, is_item = self._key(steps[-1]), steps[-1].is_item and isinstance(value, CONTAINERS)
             if key not in (ANY, "_interrupt"):  # That is how a diffusers pipeline is cancelled.
