@@ -1,16 +1,27 @@
 """Which thread runs on which device, and in which precision."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 from dflash_train.config import RuntimeConfig
 from dflash_train.errors import UserError
 
+T = TypeVar("T")
 TARGET_THREADS, DRAFTER_THREADS = 5, 3
 #: The devices of one copy of the target, in the order of its layers.
 Chain = tuple[torch.device, ...]
+
+
+def deal_evenly(items: Iterable[T], workers: int, cost: Callable[[T], int]) -> Iterator[tuple[int, T]]:
+    """Pairs of worker and item. The costliest item comes first, and each goes to the worker with least."""
+    load = [0] * workers
+    for item in sorted(items, key=lambda item: -cost(item)):
+        worker = load.index(min(load))
+        load[worker] += cost(item)
+        yield worker, item
 
 
 def chain_name(devices: Sequence[torch.device]) -> str:

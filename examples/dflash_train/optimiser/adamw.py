@@ -26,6 +26,7 @@ from dflash_train.config import RunConfig, TrainConfig
 from dflash_train.devices import moved, transfer
 from dflash_train.devices.compiling import Compiler
 from dflash_train.devices.graphs import Recordings
+from dflash_train.devices.placement import deal_evenly
 from dflash_train.devices.processes import World
 from dflash_train.devices.streams import Exchange
 from dflash_train.drafter.model import joined_parts
@@ -72,11 +73,8 @@ def _flat(tensor: Tensor) -> Tensor:
 def shards(sizes: Mapping[str, int], devices: int) -> list[list[str]]:
     """The names that each of that many devices owns, largest first. Tensors are shared out whole."""
     owned: list[list[str]] = [[] for _ in range(devices)]
-    load = [0] * devices
-    for name in sorted(sizes, key=lambda name: -sizes[name]):
-        owner = load.index(min(load))
+    for owner, name in deal_evenly(sizes, devices, sizes.__getitem__):
         owned[owner].append(name)
-        load[owner] += sizes[name]
     return owned
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from dflash_train.config import RunConfig
 from dflash_train.corpus import Corpus
+from dflash_train.devices.placement import deal_evenly
 from dflash_train.drafter.rows import Document, Ints, draw_anchors
 from dflash_train.training.renaming import Renaming
 
@@ -54,11 +55,7 @@ class Job:
 
 def deal(rows: Sequence[RowPlan], workers: int) -> Iterator[tuple[int, RowPlan]]:
     """Share `rows` evenly: pairs of worker and row, in the order that the rows will be needed."""
-    load = [0] * workers
-    for row in sorted(rows, key=lambda row: -row.cost):
-        worker = load.index(min(load))
-        load[worker] += row.cost
-        yield worker, row
+    return deal_evenly(rows, workers, lambda row: row.cost)
 
 
 def _part(rows: Sequence[RowPlan], index: int, parts: int) -> list[RowPlan]:
