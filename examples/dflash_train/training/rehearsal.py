@@ -66,7 +66,6 @@ class Rehearsal:
                 helper.wait(_PATIENCE_SECONDS)
         if any(helper.returncode != 0 for helper in self._helpers):
             tell("The drafter could not be compiled ahead, so the first step takes longer.")
-        self.close()
 
     def close(self) -> None:
         for helper in self._helpers:
