@@ -117,6 +117,52 @@ def test_a_call_that_finds_the_compiler_busy_is_eager_and_warm_up_waits():
     assert compile_state(function)["state"] == "eager"
 
 
+@isolated()
+def test_new_kernels_for_a_gpu_first_run_while_the_worker_rests():
+    """Their first launch times them. Any device but the CPU stands in for a GPU."""
+
+    def backend(graph, inputs):
+        def run(*args):
+            runs.append(reached.set() or go.wait(TIMEOUT))
+            return graph(*args)
+
+        return run
+
+    runs, reached, go, x = [], threading.Event(), threading.Event(), X.to("meta")
+    compiled = compile_in_background(lambda x: x.sin(), backend=backend)
+    compiled(x)
+    assert wait_for_compiles(TIMEOUT)
+    with worker_held():
+        compiled(x)
+        assert (runs, compile_state(compiled)) == ([], COMPILING)
+    assert compile_state(compiled) == WARM
+
+    first = Worker(lambda: compiled(x))
+    assert reached.wait(TIMEOUT)
+    compile_in_background(lambda x: x.cos(), backend="eager")(X)
+    assert not wait_for_compiles(0.5)
+    go.set()
+    first.result()
+    assert wait_for_compiles(5)
+    with worker_held():
+        compiled(x)
+    assert runs == [True, True]
+
+
+@isolated()
+def test_each_device_has_a_recompile_limit_of_its_own():
+    def serve(gradients):
+        torch.compiler.reset()
+        backend = Backend()
+        compiled = compile_in_background(torch.nn.Tanh(), backend=backend, dynamic=False, recompile_limit=2)
+        inputs = [torch.ones(size, device=device) for device in ("cpu", "meta") for size in (2, 3)]
+        with torch.set_grad_enabled(gradients):
+            warm(lambda: [(compiled(x), wait_for_compiles(TIMEOUT)) for x in inputs])
+        return backend.compiles
+
+    assert [Worker(functools.partial(serve, each)).result() for each in (False, True)] == [4, 4]
+
+
 class Doubling(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))

@@ -112,6 +112,26 @@ def test_calls_go_on_during_the_trace_and_keep_their_random_numbers():
     torch.testing.assert_close(calls(compiled, [held, finished]), calls(Noisy(), [int, int]))
 
 
+@isolated()
+def test_the_worker_traces_where_there_is_a_gpu():
+    """There, each trace begins by fetching the current stream, which is a new object every time."""
+    state = torch._dynamo.symbolic_convert.SymbolicStreamState
+    original = state.__init__
+
+    def with_a_stream(self):
+        with patch.object(torch.accelerator, "is_available", lambda: True):
+            original(self)
+        assert self.cur_stream_stack
+
+    go.set()
+    torch.set_grad_enabled(False)
+    state.__init__ = with_a_stream
+    torch.accelerator.current_stream = torch.compiler.disable(lambda *_: torch.Stream(device="cpu"))
+    compiled = compile_in_background(Reader(lambda _: 1), backend=Backend())
+    assert torch.equal(warm(lambda: compiled(X)), X + 1)
+    assert tracers and not traced_by_the_caller()
+
+
 SHIFT, TABLE, ITEMS, OFFSET, LOCAL = 0, {}, [1], torch.zeros(4), threading.local()
 settings = types.ModuleType("settings")
 settings.shift = 0
@@ -160,6 +180,13 @@ def longer(items):
     items.pop()
 
 
+@contextlib.contextmanager
+def without_cudnn_attention():
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    yield
+    torch.backends.cuda.enable_cudnn_sdp(True)
+
+
 # What a forward reads, and a change to it. Dynamo guards the first group, and not all of the second.
 GUARDED = {
     "a global": (lambda _: SHIFT, lambda: changed(THIS, "SHIFT", 1)),
@@ -190,6 +217,7 @@ UNGUARDED = {
     ),
     "a builtin": (lambda _: abs(2), lambda: patch.object(THIS, "abs", lambda _: 1, create=True)),
     "a default": (lambda _: with_default(), lambda: changed(with_default, "__defaults__", (1,))),
+    "a flag of torch's": (lambda _: int(torch._C._get_cudnn_sdp_enabled()), without_cudnn_attention),
     "a constant result": (lambda _: constant(), lambda: changed(THIS, "SHIFT", 1)),
 }
 
@@ -246,6 +274,52 @@ def test_what_changes_between_calls_never_gets_into_a_graph():
             except AssertionError as error:
                 wrong.append((name, [each is change for each in times[:3]], str(error)))
     assert not wrong, wrong
+
+
+@isolated()
+@pytest.mark.filterwarnings("ignore::torch_threadsafe.ThreadSafetyWarning")
+def test_a_module_that_is_replaced_for_a_while_never_gets_into_a_graph():
+    def read(_):
+        import replaced
+
+        return replaced.shift
+
+    real, other = types.ModuleType("replaced"), types.ModuleType("replaced")
+    real.shift, other.shift, sys.modules["replaced"] = 0, 1, real
+    go.set()
+    torch.set_grad_enabled(False)
+    compiled = compile_in_background(Reader(read), backend=Backend())
+    with worker_held():
+        compiled(X)
+        sys.modules["replaced"] = other
+    sys.modules["replaced"] = real
+    assert tracers and all(torch.equal(compiled(X), X) and wait_for_compiles(TIMEOUT) for _ in range(3))
+
+
+@isolated()
+def test_code_that_is_replaced_in_mid_trace_never_gets_into_a_graph():
+    @torch.library.custom_op("background_snapshots::put", mutates_args=())
+    def put(x: torch.Tensor, which: int) -> torch.Tensor:
+        return x.clone()
+
+    @put.register_fake
+    def _(x, which):
+        """As if the program did this at just that moment of the worker's trace."""
+        if threading.current_thread() is not threading.main_thread():
+            shift.__code__ = codes[which]
+        return x.clone()
+
+    def shift():
+        return 0
+
+    class Shifted(torch.nn.Module):
+        def forward(self, x):
+            return put(put(x + shift(), 1) + shift(), 0)
+
+    codes = shift.__code__, (lambda: 1).__code__
+    torch.set_grad_enabled(False)
+    compiled = compile_in_background(Shifted(), backend=Backend())
+    assert torch.equal(warm(lambda: compiled(X)), X)
 
 
 class Token:

@@ -315,3 +315,17 @@ def test_background_compiles_serve_and_train_through_cuda_graphs():
         stats = torch_threadsafe.stats()
         assert (stats["eager_calls"], stats["failed_compiles"]) == (eager_calls, 0)
         assert len(replays) - replayed == (4 if training else 2)
+
+
+@on_gpu
+def test_the_worker_traces_inference_for_calls_on_any_stream():
+    tracers, model, x = set(), mlp(64), torch.randn(16, 64, device="cuda")
+    torch._dynamo.on_compile_start(lambda *_: tracers.add(threading.current_thread()))
+    compiled = torch_threadsafe.compile_in_background(model)
+    torch.cuda.synchronize()
+    with torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            torch.testing.assert_close(compiled(x), model(x))
+            assert torch_threadsafe.wait_for_compiles(200)
+    assert tracers and threading.current_thread() not in tracers
+    assert torch_threadsafe.stats()["eager_calls"] == 1

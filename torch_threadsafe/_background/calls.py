@@ -64,7 +64,9 @@ class Model:
         """Of the latest call that returned: why a part was eager, and the variants that were not ready."""
 
     def is_compiling(self) -> bool:
-        return any(variant.is_pending for variant in self.awaited.copy())
+        return any(variant.is_pending for variant in self.awaited.copy()) or (
+            worker.is_busy() and any(variant.is_untuned for variant in self.latest[1])
+        )
 
     def why_eager(self) -> str:
         reason, unready = self.latest
@@ -79,7 +81,8 @@ class Model:
     def trace(self, variant: Variant, compile_: Callable[[], Any], *, now: bool = False) -> Any:
         """Run Dynamo, and with `now` its backend too. Call this under the compile lock."""
         site = variant.site
-        limit = self.limit() + len(site.uncounted) - sum(each is not variant for each in site.ahead)
+        ahead = sum(each is not variant and each.devices == variant.devices for each in site.ahead)
+        limit = self.limit() + len(site.uncounted) - ahead
         # Dynamo's default is to overlook a hook that is added later, and which call it traces is chance here.
         options = {"skip_nnmodule_hook_guards": False, "recompile_limit": limit}
         try:
@@ -104,8 +107,14 @@ def _deferring(wrapper: Any) -> type:
 
             def run(*args: Any) -> Any:
                 compiled, call = graph.compiled, _thread.call
-                eagerly = compiled is None or (call is not None and variant in call.uncompiled)
-                return graph.run(*args) if eagerly else compiled(*args)  # type: ignore[misc]
+                if compiled is None or (call is not None and variant in call.uncompiled):
+                    return graph.run(*args)
+                if not variant.is_untuned:
+                    return compiled(*args)
+                with worker.paused():
+                    result = compiled(*args)
+                variant.is_untuned = False
+                return result
 
             return run
 
@@ -167,6 +176,8 @@ class _Call:
                 return False
         elif compiled and plan.reentrant:
             compiled, self.reason = False, "its checkpoint's recomputation is not compiled yet"
+        elif variant.is_untuned and worker.is_busy():  # Sharing the GIL, tuning is slow, and mistimes.
+            compiled = False
         if variant in self.uncompiled and not variant.is_submitted:  # a loop, which may never return
             self.submit(variant)
         self.use(variant, compiled)
@@ -303,7 +314,7 @@ class _Call:
             with cache_miss.cures.keep_python_random_state():
                 return model.trace(variant, lambda: dynamo(frame))
 
-        variant = Ahead(snapshot, kind, trace, site, code, model.name, model.backend, model.is_torchs)
+        variant = Ahead(snapshot, kind, trace, site, miss.frame, model.name, model.backend, model.is_torchs)
         site.ahead.append(variant)
         self.uncompiled.add(variant)
         self.avoids_the_lock = True
@@ -311,7 +322,7 @@ class _Call:
 
     def _trace(self, miss: cache_miss.Miss, site: Site, *, now: bool) -> Any:
         code, model = miss.frame.f_code, self.model
-        variant = Variant(site, code, model.name, model.backend, model.is_torchs)
+        variant = Variant(site, miss.frame, model.name, model.backend, model.is_torchs)
         with imports_before_forks(TRACER):
             result = model.trace(variant, lambda: cache_miss.cures.compile_once(miss), now=now)
         if result.guarded_code is None:
@@ -397,7 +408,10 @@ def _describe(value: Any, depth: int) -> Any:
 def answer_misses(edits: Edits) -> None:
     def answer(miss: cache_miss.Miss) -> Any:
         call = _thread.call
-        return call.answer(miss) if call is not None and call.model.callback is miss.callback else None
+        if call is None or call.model.callback is not miss.callback:
+            return None
+        cache_miss.cures.note_devices(miss.frame, result := call.answer(miss))
+        return result
 
     edits.replace(cache_miss.cures, "answer_in_background", answer)
 

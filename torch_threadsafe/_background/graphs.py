@@ -50,6 +50,7 @@ class Graph:
     def __init__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> None:
         self._forward = _eager_copy(module).forward  # Backends edit theirs.
         self.ends_in_break = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
+        self.leaves_the_cpu = any(isinstance(each, torch.Tensor) and not each.is_cpu for each in inputs)
         self._job: _Job | None = _Job(module, inputs)
 
     def run(self, *args: Any) -> Any:

@@ -3,8 +3,8 @@
 Dynamo's guards describe the graph only if nothing changed while it traced, and some things get no guard. So:
 
 - What the frame's locals lead to is copied, and nobody but Dynamo has the copy.
-- Classes, functions and globals cannot be copied. What Dynamo reads of them is noted, and the trace is used
-  only once a real call finds all of it the same. It is then the trace that this call would have made.
+- Classes, functions, globals and torch's settings cannot be copied. What Dynamo reads of them is noted, and
+  the trace is used only once a real call finds all of it the same. It is then that call's own trace.
 - Where Dynamo reads something that can be neither copied nor compared, the trace is given up.
 """
 
@@ -12,6 +12,7 @@ import gc
 import os
 import random
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, MappingView, MutableSequence, MutableSet
 from contextlib import ExitStack, contextmanager
@@ -27,7 +28,10 @@ from .graphs import is_run_by_the_compiler
 TOUCHES = (
     "torch._dynamo.variables.builder: VariableBuilder.__call__",
     "torch._dynamo.variables.lazy: LazyCache.__init__",
-    "torch._dynamo.variables.functions: UserFunctionVariable.__init__",
+    "torch._dynamo.variables.functions: UserFunctionVariable.__init__ UserFunctionVariable.get_code",
+    "torch._dynamo.variables.misc: PythonModuleVariable.__init__",
+    "torch._dynamo.variables.torch: TorchInGraphFunctionVariable.call_function",
+    "torch._dynamo.source: CurrentStreamSource",
     "torch._C._dynamo.guards: dict_version",
     "torch._guards: Source.get_value",
     "torch: Tensor._view_func",
@@ -80,6 +84,7 @@ class Snapshot:
         self._originals = {key: each for key, each in copier.parts.items() if copier.copy(each) is not each}
         self._copies = {id(each): each for each in map(copier.copy, self._originals.values())}
         self._reads: list[tuple[Any, Any]] = []  # each source, with the value that Dynamo got from it
+        self._answers: list[tuple[Any, ...]] = []  # a value that had no source, then a call that gives it
         self._met: dict[int, tuple[Any, list[Any] | None]] = {}  # each shared object, with what it held
         self._versions: list[tuple[dict[Any, Any], int]] = []
         self._fault = ""
@@ -88,15 +93,19 @@ class Snapshot:
     def tracing(self) -> Iterator[None]:
         """Note what Dynamo reads in this block. Raises `Unfaithful`, even if Dynamo has caught that."""
         variables = torch._dynamo.variables
-        watchers: list[tuple[Any, str, Callable[..., None]]] = [
-            (variables.builder.VariableBuilder, "__call__", lambda it, value: self._read(it.source, value)),
-            (variables.lazy.LazyCache, "__init__", lambda _, value, source: self._read(source, value)),
-            (variables.functions.UserFunctionVariable, "__init__", lambda _, fn, *a, **k: self._meet(fn)),
+        function = variables.functions.UserFunctionVariable
+        watchers: list[tuple[Any, str, Callable[..., Any], Callable[..., None]]] = [
+            (variables.builder.VariableBuilder, "__call__", _before, lambda it, v: self._read(it.source, v)),
+            (variables.lazy.LazyCache, "__init__", _before, self._put_off),
+            (function, "__init__", _before, lambda _, fn, *a, **k: self._meet(fn)),
+            (function, "get_code", _after, self._took_code),
+            (variables.misc.PythonModuleVariable, "__init__", _after, self._took_module),
+            (variables.torch.TorchInGraphFunctionVariable, "call_function", _after, self._took_result),
         ]
         try:
             with ExitStack() as stack:
-                for cls, name, watcher in watchers:
-                    stack.enter_context(swapped(cls, name, _after(watcher, own_getattr(cls, name))))
+                for cls, name, when, watcher in watchers:
+                    stack.enter_context(swapped(cls, name, when(watcher, own_getattr(cls, name))))
                 yield
             if self._fault or any(_version(table) != version for table, version in self._versions):
                 raise Unfaithful(self._fault or "a class or a global changed during the trace")
@@ -113,6 +122,29 @@ class Snapshot:
         self._meet(value)
         if source is not None and id(value) not in self._copies:
             self._reads.append((source, value))
+
+    def _put_off(self, _: Any, value: Any, source: Any) -> None:
+        """Where there is a GPU, each trace holds the thread's stream ready. One that uses it reads it."""
+        if not isinstance(source, torch._dynamo.source.CurrentStreamSource):
+            self._read(source, value)
+
+    def _took_code(self, code: Any, function: Any) -> None:
+        self._answers.append((code, getattr, function.fn, "__code__"))
+
+    def _took_module(self, _: None, module: Any, *args: Any, **kwargs: Any) -> None:
+        """Dynamo runs an `import`, and keeps the module in a global that is named after it."""
+        if (alias := getattr(module.source, "global_name", "")).startswith("__import_"):
+            name = alias.removeprefix("__import_").replace("_dot_", ".")
+            self._answers.append((module.value, sys.modules.get, name))
+
+    def _took_result(self, result: Any, called: Any, _: Any, args: Any, kwargs: Any) -> None:
+        """Dynamo makes constants of the process's flags and rank, and guards few of them."""
+        getter = called.value
+        is_of_the_process = getattr(getter, "__name__", "").startswith("_get_") or str(
+            getattr(getter, "__module__", "")
+        ).startswith("torch.distributed")
+        if is_of_the_process and not (args or kwargs) and result.is_python_constant():
+            self._answers.append((result.as_python_constant(), getter))
 
     def _meet(self, value: Any) -> None:
         """Dynamo also looks into what it has read, without a source: for a method, a key or a default."""
@@ -148,27 +180,40 @@ class Snapshot:
         self._fault = why
         raise Unfaithful(why)
 
-    def still_holds(self) -> bool:
-        """Whether a trace would read the same now. Ask this in a real call that passes the trace's guards."""
+    def difference(self) -> str:
+        """What a trace would read otherwise now, if anything. Ask in a real call that passes the guards."""
         frame, known = self.frame, {}  # type: ignore[var-annotated]
         scope, names = {"L": frame.f_locals, "G": frame.f_globals}, torch._dynamo.guards._get_closure_vars()
-        hidden = [frame.f_builtins[name] for name in frame.f_builtins.keys() & frame.f_globals.keys()]
         try:
-            return (
-                not any(callable(each) and id(each) in self._met for each in hidden)
-                and all(_same(_state(value), held) for value, held in self._met.values() if held is not None)
-                and all(
-                    _same(source.get_value(scope, {**names}, known), value) for source, value in self._reads
-                )
-            )
-        except Exception:  # A name has gone.
-            return False
+            for name in frame.f_builtins.keys() & frame.f_globals.keys():
+                if callable(builtin := frame.f_builtins[name]) and id(builtin) in self._met:
+                    return f"a global hides the builtin {name}"
+            for value, held in self._met.values():
+                if held is not None and not _same(_state(value), held):
+                    return f"a {type(value).__name__} has changed"
+            for source, value in self._reads:
+                if not _same(source.get_value(scope, {**names}, known), value):
+                    return f"{source.name} has changed"
+            for value, ask, *args in self._answers:
+                if not _same(ask(*args), value):
+                    return f"{ask.__name__}({', '.join(map(repr, args))}) has changed"
+        except Exception as error:  # A name has gone.
+            return f"{type(error).__name__}: {error}"
+        return ""
+
+
+def _before(watcher: Callable[..., None], original: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        watcher(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return watched
 
 
 def _after(watcher: Callable[..., None], original: Callable[..., Any]) -> Callable[..., Any]:
     def watched(*args: Any, **kwargs: Any) -> Any:
-        watcher(*args, **kwargs)
-        return original(*args, **kwargs)
+        watcher(result := original(*args, **kwargs), *args, **kwargs)
+        return result
 
     return watched
 

@@ -7,7 +7,6 @@ import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from types import CodeType
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from .._core.compile_lock import compile_lock
 from .._core.context import Block, here
 from .._core.locks import new_lock
 from .._errors import ThreadSafetyWarning
+from .._patches.dynamo.device_limit import devices_of
 from .._stats import count
 from .graphs import Graph, SettingsChanged, ThreadSettings
 from .snapshots import Snapshot, Unfaithful
@@ -31,6 +31,8 @@ TOUCHES = (
     "torch._functorch._aot_autograd.graph_compile: collect_bw_donated_buffer_idxs",
     "torch._inductor.config",
 )
+
+_GIVEN_UP = "A call of %s will be traced on its own thread: %s"
 
 _lock = new_lock()  # a leaf; lets one thread alone submit a variant
 
@@ -102,13 +104,15 @@ class Variant:
     failure = ""
     needs_a_call = False
     """Whether a later call has yet to trace some of this one."""
+    is_untuned = False
+    """Whether it has kernels for a GPU that have never run. Their first launch times their configurations."""
     checkpoint_needs: set["Variant | None"] | None = None
     """All that ran in the latest reentrant checkpoint that began with this."""
 
     def __init__(
-        self, site: Site, code: CodeType, name: str, backend: Callable[..., Any], is_torchs: bool
+        self, site: Site, frame: Any, name: str, backend: Callable[..., Any], is_torchs: bool
     ) -> None:
-        self.site, self.code = site, code
+        self.site, self.code, self.devices = site, frame.f_code, devices_of(frame)
         self._name, self._backend, self._is_torchs = name, backend, is_torchs
         self.graphs: list[Graph] = []
         self.tests: list[Callable[[dict[str, Any]], bool]] = []
@@ -161,6 +165,7 @@ class Variant:
 
     def _finish(self) -> None:
         self.tests = [graph.fits for graph in self.graphs if graph.fits]
+        self.is_untuned = any(graph.leaves_the_cpu for graph in self.graphs)
         self.is_ready, self._scoped = True, {}
         log.info("Compiled %s in %.1f s.", self._name, time.monotonic() - self._began)
 
@@ -204,7 +209,7 @@ class Ahead(Variant):
                 if not guards.check(Snapshot(snapshot.frame).frame.f_locals):
                     raise Unfaithful("its guards tell a copy from the original")
         except Exception as error:  # If the call is at fault, the caller's trace will report that.
-            log.debug("A later call of %s will be traced on its own thread. %s", self._name, error)
+            log.debug(_GIVEN_UP, self._name, error)
             self.drop()
             return
         self.guard_scope, self.needs_a_call = guards.global_scope, self.graphs[0].ends_in_break
@@ -220,9 +225,10 @@ class Ahead(Variant):
             or not self.result.guarded_code.guard_manager.check(f_locals)
         ):
             return False
-        if not (holds := self._snapshot.still_holds()):
+        if difference := self._snapshot.difference():
+            log.debug(_GIVEN_UP, self._name, difference)
             self.is_dropped = self.needs_a_call = True
-        return bool(holds)
+        return not difference
 
     def hand_over(self) -> Any:
         """Its result, for Dynamo's cache."""

@@ -25,6 +25,7 @@ patch = Patch("background", "lets compile_in_background() put a backend off", us
 # An eager operator gives the GIL up, and would wait Python's usual 5 ms for the compiler to give it back.
 _SWITCH_SECONDS = 1e-4
 _SECONDS_TO_STOP = 1.0
+_LONGEST_PAUSE = 10.0
 
 
 class Job(Protocol):
@@ -45,6 +46,7 @@ class Worker:
         self._jobs: deque[Job] = deque()  # oldest first, with the one that is running
         self._thread: threading.Thread | None = None
         self._exiting = False
+        self._pauses: set[object] = set()
         self._intervals: tuple[float, float] | None = None  # the program's switch interval, and ours
 
     def submit(self, job: Job) -> None:
@@ -62,6 +64,21 @@ class Worker:
         with self._changed:
             return self._changed.wait_for(lambda: not self._jobs, timeout)
 
+    def is_busy(self) -> bool:
+        return bool(self._jobs)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No job begins during this block, unless it lasts so long that it may be waiting for one."""
+        pause = object()
+        try:
+            self._pauses.add(pause)
+            yield
+        finally:
+            self._pauses.discard(pause)
+            with self._changed:
+                self._changed.notify_all()
+
     def _run(self) -> None:
         """Ends with the last job, so that a program that has warmed up has no thread of ours."""
         here().leave_all_blocks()  # It serves every caller.
@@ -73,6 +90,7 @@ class Worker:
                     if not self._jobs:
                         self._thread = None
                         return
+                    self._changed.wait_for(lambda: not self._pauses, _LONGEST_PAUSE)
                     job = self._jobs[0]
                     self._switch_quickly()
                 job.build()

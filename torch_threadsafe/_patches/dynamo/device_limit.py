@@ -17,7 +17,7 @@ from . import cache_miss
 from .compile_once import patch
 
 
-def _devices(frame: Any) -> set[torch.device]:
+def devices_of(frame: Any) -> set[torch.device]:
     """Those of the tensors among the arguments, and in the plain containers among them."""
     values = list(frame.f_locals.values())
     for value in tuple(values):
@@ -39,10 +39,10 @@ def _limit_for_each_device(edits: Edits, convert_frame: ModuleType, cache_size: 
 
     def note(frame: Any, result: Any) -> None:
         if result.guarded_code is not None:
-            result.guarded_code.guard_manager._threadsafe_devices = _devices(frame)
+            result.guarded_code.guard_manager._threadsafe_devices = devices_of(frame)
 
     def counts(frame: Any, entry: Any) -> bool:
-        own = _devices(frame)
+        own = devices_of(frame)
         theirs = getattr(entry.guard_manager, "_threadsafe_devices", own)
         return theirs == own and has_same_objects(frame, entry)
 
