@@ -19,10 +19,14 @@ def assert_matches_plain(device, dtype):
         labels = torch.tensor([0, 7, vocabulary - 1, int((head @ hidden[3]).argmax()), 3], device=device)
         arguments = hidden, head, labels, torch.tensor([1, 0.5, 0.25, 1, 0], device=device)
         torch.testing.assert_close(loss_kernel.score_chunk(*arguments), objective.score_chunk(*arguments))
-        hidden[1] = hidden[0]
-        _, candidates, _ = loss_kernel.score_chunk(*arguments, 4)
         logits = hidden @ head.T
-        assert torch.equal(logits.gather(1, candidates), logits.topk(4).values)
+        for count in (1, 5, 16, 40):
+            _, candidates, _ = loss_kernel.score_chunk(*arguments, count)
+            assert torch.equal(logits.gather(1, candidates), logits.topk(count).values)
+            assert all(len(set(row)) == count for row in candidates.tolist())
+        hidden[0] = torch.nan  # Such a step is skipped, but its candidates are looked up first.
+        losses, candidates, _ = loss_kernel.score_chunk(*arguments, 5)
+        assert losses[0].isnan() and 0 <= candidates.min() <= candidates.max() < vocabulary
 
 
 def test_in_the_interpreter(monkeypatch):

@@ -17,7 +17,7 @@ from dflash_train.drafter import fp8
 
 Head = Tensor | fp8.Head
 Score = Callable[..., tuple[Tensor, Tensor, Tensor]]
-_GROUP = 128
+GROUP = 128
 
 
 class Totals(NamedTuple):
@@ -55,16 +55,14 @@ class Totals(NamedTuple):
         return 1 + self.accepted_tokens / self.blocks
 
 
-def top_tokens(
-    logits: Tensor, count: int, peaks_of: Callable[[Tensor], Tensor] = lambda groups: groups.amax(-1)
-) -> Tensor:
+def top_tokens(logits: Tensor, count: int) -> Tensor:
     """The `count` likeliest tokens [N, count] of `logits` [N, V], which are read only once.
 
     Those tokens lie in the `count` groups with the highest peaks, so that only these need be sorted.
     """
-    width = math.gcd(logits.shape[1], _GROUP)
+    width = math.gcd(logits.shape[1], GROUP)
     groups = logits.unflatten(1, (-1, width))
-    best = peaks_of(groups).topk(min(count, groups.shape[1])).indices
+    best = groups.amax(-1).topk(min(count, groups.shape[1])).indices
     places = groups.gather(1, best[:, :, None].expand(-1, -1, width)).flatten(1).topk(count).indices
     tokens: Tensor = best.gather(1, places // width) * width + places % width
     return tokens
