@@ -132,6 +132,26 @@ def test_the_worker_traces_where_there_is_a_gpu():
     assert tracers and not traced_by_the_caller()
 
 
+@isolated()
+def test_the_workers_guards_keep_their_short_cut_for_unchanged_modules():
+    def managers(manager):
+        yield manager
+        for child in manager.get_child_managers():
+            yield from managers(child)
+
+    torch.set_grad_enabled(False)
+    torch._dynamo.config.use_recursive_dict_tags_for_guards = True
+    model = Net()
+    compiled = compile_in_background(model, backend=Backend())
+    go.set()
+    warm(lambda: compiled(X.clone(), Cache()))
+    gc.collect()
+    (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(Net.forward.__code__)
+    roots = [each for each in managers(entry.guard_manager.root) if each.is_tag_safe_root()]
+    assert roots and not any(each.is_recursive_dict_tag_matching_disabled() for each in roots)
+    assert not traced_by_the_caller()
+
+
 SHIFT, TABLE, ITEMS, OFFSET, LOCAL = 0, {}, [1], torch.zeros(4), threading.local()
 settings = types.ModuleType("settings")
 settings.shift = 0

@@ -329,3 +329,31 @@ def test_the_worker_traces_inference_for_calls_on_any_stream():
             assert torch_threadsafe.wait_for_compiles(200)
     assert tracers and threading.current_thread() not in tracers
     assert torch_threadsafe.stats()["eager_calls"] == 1
+
+
+@on_gpu
+def test_attention_without_dropout_draws_nothing_and_does_not_wait_for_a_capture():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    def attend(dropout):
+        with torch.cuda.stream(stream):
+            for backend in ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"):
+                with sdpa_kernel(getattr(SDPBackend, backend)):
+                    yield torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
+
+    def seeded(dropout):
+        torch.manual_seed(1)
+        return [(each, torch.cuda.default_generators[0].get_offset()) for each in attend(dropout)]
+
+    x, stream = torch.randn(1, 2, 128, 64, device="cuda").half(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    plain, dropped, again = (Worker(lambda p=p: seeded(p)).result() for p in (0.0, 0.5, 0.5))
+    torch.cuda.synchronize()
+    assert [offset for _, offset in plain] == [0, 0, 0] and all(offset for _, offset in dropped)
+    torch.testing.assert_close(dropped, again)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.rand_like(x)
+        beside = Worker(lambda: list(attend(0.0))).result()
+    torch.cuda.synchronize()
+    torch.testing.assert_close(beside, [each for each, _ in plain])

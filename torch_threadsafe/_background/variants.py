@@ -30,6 +30,8 @@ TOUCHES = (
     "torch._functorch.config: force_non_lazy_backward_lowering donated_buffer",
     "torch._functorch._aot_autograd.graph_compile: collect_bw_donated_buffer_idxs",
     "torch._inductor.config",
+    "torch._dynamo.config: use_recursive_dict_tags_for_guards",
+    "torch._dynamo.guards: GuardManagerWrapper.find_tag_safe_roots",
 )
 
 _GIVEN_UP = "A call of %s will be traced on its own thread: %s"
@@ -202,12 +204,17 @@ class Ahead(Variant):
             with compile_lock, Block(self._scoped), self._thread_settings.on_worker(), snapshot.tracing():
                 if not self._settings.check():
                     raise Unfaithful(f"{self._settings.reason().strip()} changed")
-                result = trace(self, snapshot.frame)
+                # Guards can skip a module whose dicts are unchanged, until one that they have seen is freed.
+                # So they learn that only when they are done with the copies.
+                with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=False):
+                    result = trace(self, snapshot.frame)
                 if not self.graphs or result.guarded_code is None or self.graphs[0].compiled:
                     raise Unfaithful("it has no graph that can wait")
                 guards = result.guarded_code.guard_manager
                 if not guards.check(Snapshot(snapshot.frame).frame.f_locals):
                     raise Unfaithful("its guards tell a copy from the original")
+                if torch._dynamo.config.use_recursive_dict_tags_for_guards:
+                    guards.find_tag_safe_roots()
         except Exception as error:  # If the call is at fault, the caller's trace will report that.
             log.debug(_GIVEN_UP, self._name, error)
             self.drop()

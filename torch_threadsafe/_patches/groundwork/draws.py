@@ -97,6 +97,7 @@ def _kernel(operator: Any) -> _Operator:
     keys, name = torch._C.DispatchKey, operator.name()
     names = [argument.name for argument in operator._schema.arguments]
     place = names.index("generator") if "generator" in names else len(names)
+    dropout = names.index("dropout_p") if "dropout_p" in names else None
     routes: dict[int, tuple[_Operator, bool, bool]] = {}  # by key set; asking one is as slow as a small draw
 
     def route(keyset: Any) -> tuple[_Operator, bool, bool]:
@@ -109,6 +110,8 @@ def _kernel(operator: Any) -> _Operator:
 
     def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         run, on_cpu, on_cuda = routes.get(keyset.raw_repr()) or route(keyset)
+        if dropout is not None and not (args[dropout] if dropout < len(args) else kwargs.get("dropout_p")):
+            return run(*args, **kwargs)  # Attention leaves the generator alone unless it drops something.
         given = args[place] if place < len(args) else kwargs.get("generator")
         if on_cpu:
             if (own := Cpu.generator) is not None and (given is None or given._cdata == own.real._cdata):
