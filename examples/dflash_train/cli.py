@@ -1,6 +1,8 @@
 """The ``dflash-train`` command."""
 
 import argparse
+import atexit
+import gc
 import os
 import re
 import signal
@@ -49,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115 - it was closed, and stays so
+    atexit.register(gc.freeze)  # Or Python would search all of torch for garbage as it exits, for seconds.
     try:
         args = _parser().parse_args(argv)
         return int(args.run(args))

@@ -112,15 +112,18 @@ def check(
     if run.runtime.fp8:
         _check_fp8_sizes(drafter)
     _check_memory(run, drafter, placement)
-    if rehearsal.pays(run, drafter, placement.drafters[0]):
+    if rehearses := rehearsal.pays(run, drafter, placement.drafters[0]):
         ahead.start(run, drafter, placement.drafters[0])
     check_links(placement, world, hand_over)
-    _check_kernels(run, drafter, placement)
+    if not rehearses:
+        _check_kernels(run, drafter, placement)
 
     with display.progress("Reading") as update:
         corpus = load_corpus(run, tokenizer, target.vocab_size, update)
     display.tell(*corpus.notes)
     _check_lengths(corpus, target)
+    if rehearses:  # A helper has compiled them meanwhile.
+        _check_kernels(run, drafter, placement)
     if drafter.sliding_window and not (run.drafter.sliding_window or resumed or init_from):
         drafter = replace(drafter, sliding_window=window_for(corpus.train))
         display.tell(

@@ -1,7 +1,7 @@
 """Compiling a small drafter in other processes, while this one reads the data and sets the target up.
 
 A process compiles one thing at a time, and for a small drafter that is much of a short run. The helpers leave
-their work in Inductor's cache on disk. Nothing depends on them: what is not there, the run compiles itself.
+their work in the compilers' caches on disk. Nothing depends on them: what is not there, the run compiles.
 """
 
 import os
@@ -18,6 +18,8 @@ from dflash_train.config import RunConfig
 from dflash_train.devices import compute_dtype
 from dflash_train.devices.graphs import LAUNCH_BOUND_SIZE
 from dflash_train.devices.processes import World, local_rank_and_size
+from dflash_train.drafter.attention import uses_kernel
+from dflash_train.drafter.attention_check import check_kernel
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import initial_weights
 from dflash_train.drafter.replica import Borrowed, Replica
@@ -77,6 +79,8 @@ def _rehearse(run: RunConfig, config: DrafterConfig, device: torch.device) -> No
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dtype = compute_dtype(run.runtime, [device])
+    if not config.layer_types and uses_kernel(run.runtime, device, dtype, config.head_dim):
+        check_kernel(config, device, dtype)  # First, since the run does this as soon as it has its data.
     optimiser = ShardedAdamW(run, initial_weights(config, 0, device), [device], dtype, World())
     head = torch.zeros(config.vocab_size, config.hidden_size, device=device, dtype=dtype)
     replica = Replica(run, config, optimiser.weights[device], Borrowed(head, head[0]))
