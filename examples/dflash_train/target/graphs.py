@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from dflash_train.devices import Mark, transfer
+from dflash_train.devices import transfer
 from dflash_train.errors import UserError
+
+# The highest. On a shared GPU, the target's many small kernels would each queue behind a drafter's large one.
+_PRIORITY = -3
 
 
 class Graphs:
@@ -24,10 +27,10 @@ class Graphs:
         own_workspace: bool,
     ) -> None:
         self._device = device
-        # Orders replays, which must not overlap. Held while they are queued, and never with another lock.
+        # Replays must not overlap, so all go on one stream. Held while one is queued, and with no other lock.
         self._lock = threading.Lock()
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        stream = torch.cuda.Stream(self._device)
+        self._stream = stream = torch.cuda.Stream(self._device, priority=_PRIORITY)
         stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(stream):
             self._input = torch.zeros(2 * lengths[0], dtype=torch.int64, device=self._device)
@@ -53,15 +56,15 @@ class Graphs:
                     ) from error
             if own_workspace:
                 torch._C._cuda_clearCublasWorkspaces()
-            self._free = Mark(self._device)
 
     def replay(self, inputs: Tensor, destination: Tensor) -> None:
-        with self._lock:
-            self._free.hold_stream()
+        caller = torch.cuda.current_stream(self._device)
+        with self._lock, torch.cuda.stream(self._stream):
+            self._stream.wait_stream(caller)
             self._inputs(inputs.shape[1]).copy_(inputs)
             self._graphs[inputs.shape[1]].replay()
             transfer(self._output[: len(destination)], destination)
-            self._free = Mark(self._device)
+            caller.wait_stream(self._stream)
 
     def _inputs(self, length: int) -> Tensor:
         return self._input[: 2 * length].view(2, length)
