@@ -19,12 +19,7 @@ from pathlib import Path
 
 GROUPS = {
     # speculators comes first because it alone holds its memory while it waits.
-    "batch-8b": [
-        "peers speculators 8b",
-        "peers speculators 8b matched",
-        "step 8b batch",
-        "step 8b batch-fp8",
-    ],
+    "batch-8b": ["peers speculators 8b", "peers speculators 8b matched", "step 8b batch"],
     "step-8b": ["peers specforge 8b", "step 8b", "step 8b fp8", "step 8b flex", "step 8b graphs"],
     "step-27b": ["peers specforge 27b", "step 27b"],
     "roles": ["roles 27b"],
@@ -102,7 +97,7 @@ def report_step(size, ours, results, variant):
     )
 
 
-def report_batch(size, ours, results, precision):
+def report_batch(size, ours, results):
     print(f"\nThe drafter's work on {ours['samples']} samples ({ours['tokens']:,} tokens), {size} sizes")
 
     def line(name, result):
@@ -113,7 +108,7 @@ def report_batch(size, ours, results, precision):
             f"{result['updates']} update(s), {result['compiles']} compiles while timed"
         )
 
-    line(f"dflash-train, recipe {ours['recipe']}{precision}", ours)
+    line(f"dflash-train, recipe {ours['recipe']}", ours)
     print(f"    its update takes {ours['update_ms']:,.0f} ms")
     for name, variant in (("its defaults", ""), ("matched", " matched")):
         if theirs := results.get(f"peers speculators {size}{variant}"):
@@ -169,8 +164,8 @@ def report(names, results):
         script, size, *variant = name.split()
         if name not in results:
             print(f"\nFAILED: {name}")
-        elif variant in (["batch"], ["batch-fp8"]):
-            report_batch(size, results[name], results, ", FP8" if variant == ["batch-fp8"] else "")
+        elif variant == ["batch"]:
+            report_batch(size, results[name], results)
         elif script == "step":
             report_step(size, results[name], results, "".join(f", {word}" for word in variant))
         elif script in ("threads", "roles"):

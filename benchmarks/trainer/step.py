@@ -38,7 +38,6 @@ VARIANTS = {
     "graphs": {"runtime": {"drafter_graphs": True}},
     "flex": {"runtime": {"attention": "flex"}},
     "batch": {"recipe": NEWEST_RECIPE},
-    "batch-fp8": {"recipe": NEWEST_RECIPE, "runtime": {"fp8": True}},
 }
 
 
@@ -169,7 +168,7 @@ def measure(size, variant=None):
     wait_for_turn()
     with own_stream(DEVICE):
         drafting = Drafting(run, config)
-        if variant in ("batch", "batch-fp8"):
+        if variant == "batch":
             return time_batch(drafting)
         result = time_step(drafting.step)
         print_profile(drafting.step)
